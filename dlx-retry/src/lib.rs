@@ -1,0 +1,4 @@
+//! Retries with backoff and a parking lot for RabbitMQ consumers.
+
+#[cfg(feature = "testing")]
+pub mod testing;
