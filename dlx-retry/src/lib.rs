@@ -1,4 +1,111 @@
 //! Retries with backoff and a parking lot for RabbitMQ consumers.
 
+#![warn(missing_docs, missing_debug_implementations)]
+
+mod amqp;
+mod backoff;
+#[cfg(feature = "backoff")]
+mod backoff_crate;
+mod cause;
+mod context;
+mod error;
+mod extract;
+mod failure;
+mod handler;
+mod layer;
+mod managed;
+mod message;
+mod outcome;
+mod pipeline;
+mod policy;
+mod queue;
+mod quick_retry;
+mod record;
+mod schedule;
+mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod text;
+mod topology;
+mod verdict;
+mod worker;
+
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+pub use bytes::Bytes;
+/// Gives an async function retries and a parking lot.
+///
+/// ```
+/// use dlx_retry::{Json, dead_letter};
+///
+/// #[dead_letter(retries = 3, backoff = "5s,30s,5m")]
+/// async fn charge(Json(cents): Json<u64>) -> anyhow::Result<()> {
+///     anyhow::ensure!(cents > 0, "nothing to charge");
+///     Ok(())
+/// }
+///
+/// let consumer = charge::on("orders");
+/// ```
+///
+/// | key | default | meaning |
+/// |---|---|---|
+/// | `backoff` | `"5s,30s,5m"` | The delay before each retry, or `"exponential(1s, 2x, 5m)"`. At most 32 delays, each from 1 ms to 30 days. |
+/// | `retries` | one for each delay | Attempts after the first, at most 100,000. The last delay repeats. |
+/// | `jitter` | none | The share that may be added to a delay: `0.25`, `"25%"` or `true` for the same. |
+/// | `timeout` | `"25m"` | The time for one attempt, at most a day. |
+/// | `crashes` | `3` | How often a message may end the process, while running alone, before it is parked. |
+///
+/// A length of time is written as `500ms`, `1.5s`, `1m30s`, `2 min`, `3h` or `1d`.
+///
+/// The arguments are [extractors](FromMessage), and the result is a [`HandlerResult`]. The
+/// function stays as written, so a unit test can call it. Beside it goes a type of the same name,
+/// with `on(queue)`, which gives a [`Consumer`], and `policy()`, which gives the [`Policy`].
+///
+/// That type clashes with a module of the same name in one scope. With `charge` in `mod charge`,
+/// write `charge::charge::on("orders")`, and don't import the function beside the module.
+pub use dlx_retry_macros::dead_letter;
+pub use lapin;
+
+pub use self::amqp::Address;
+pub use self::backoff::Backoff;
+pub use self::cause::{Cause, Reason};
+pub use self::error::{Error, ErrorKind};
+pub use self::extract::{Cancellation, FromMessage, Json, Outgoing, Publisher, State, StateType};
+pub use self::failure::Failure;
+pub use self::handler::{Handler, HandlerResult, HandlerService};
+pub use self::layer::{DeadLetter, DeadLetterLayer};
+pub use self::message::{Attempt, Message};
+pub use self::outcome::Outcome;
+pub use self::policy::Policy;
+pub use self::queue::{Exchange, Overflow, Queue};
+pub use self::quick_retry::{QuickRetry, QuickRetryLayer};
+pub use self::record::Death;
+pub use self::topology::Topology;
+pub use self::worker::{Consumer, Health, Status, Worker};
+
+/// Nothing that we lock is left half-changed by a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn host() -> &'static str {
+    static HOST: LazyLock<String> =
+        LazyLock::new(|| gethostname::gethostname().to_string_lossy().into_owned());
+    &HOST
+}
+
+/// From the system's randomness: `fastrand` can start alike in two containers.
+fn random_id() -> u64 {
+    use std::hash::{BuildHasher, RandomState};
+    RandomState::new().hash_one(())
+}
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::with_cases(512)
+    }
+}

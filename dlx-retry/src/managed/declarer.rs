@@ -1,0 +1,189 @@
+//! Declares, checks and binds one piece at a time.
+
+use std::sync::Arc;
+
+use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
+use lapin::types::FieldTable;
+use lapin::{Channel, ExchangeKind};
+
+use crate::amqp::{Connection, short};
+use crate::topology::{Binding, ExchangePart, QueuePart};
+use crate::{Error, ErrorKind};
+
+/// Every refusal closes the channel, so this opens another as needed.
+pub(crate) struct Declarer {
+    pub(crate) connection: Arc<Connection>,
+    channel: Option<Channel>,
+}
+
+impl Declarer {
+    pub(crate) fn new(connection: Arc<Connection>) -> Self {
+        Self {
+            connection,
+            channel: None,
+        }
+    }
+
+    pub(crate) async fn channel(&mut self) -> Result<Channel, Error> {
+        match self
+            .channel
+            .as_ref()
+            .filter(|channel| channel.status().connected())
+        {
+            Some(channel) => Ok(channel.clone()),
+            None => Ok(self
+                .channel
+                .insert(self.connection.channel().await?)
+                .clone()),
+        }
+    }
+
+    /// The queue's counts, without creating it.
+    pub(crate) async fn find_queue(&mut self, name: &str) -> Result<lapin::Queue, Error> {
+        let options = QueueDeclareOptions {
+            passive: true,
+            ..Default::default()
+        };
+        let found = self.call(|channel| async move {
+            channel
+                .queue_declare(short(name), options, FieldTable::default())
+                .await
+        });
+        found
+            .await
+            .map_err(|error| error.context(format!("cannot find queue '{name}'")))
+    }
+
+    pub(crate) async fn find_exchange(&mut self, name: &str) -> Result<(), Error> {
+        let options = ExchangeDeclareOptions {
+            passive: true,
+            ..Default::default()
+        };
+        let found = self.call(|channel| async move {
+            channel
+                .exchange_declare(
+                    short(name),
+                    ExchangeKind::Direct,
+                    options,
+                    FieldTable::default(),
+                )
+                .await
+        });
+        found
+            .await
+            .map_err(|error| error.context(format!("cannot find exchange '{name}'")))
+    }
+
+    pub(super) async fn queue(&mut self, queue: &QueuePart, durable: bool) -> Result<(), Error> {
+        let options = QueueDeclareOptions {
+            durable,
+            ..Default::default()
+        };
+        let declared = self.call(|channel| async move {
+            channel
+                .queue_declare(short(&queue.name), options, queue.arguments.clone())
+                .await
+                .map(drop)
+        });
+        declared
+            .await
+            .map_err(|error| error.context(format!("cannot declare queue '{}'", queue.name)))
+    }
+
+    pub(super) async fn exchange(&mut self, exchange: &ExchangePart) -> Result<(), Error> {
+        let options = ExchangeDeclareOptions {
+            durable: true,
+            internal: exchange.internal,
+            ..Default::default()
+        };
+        let kind = ExchangeKind::Custom(exchange.kind.into());
+        let declared = self.call(|channel| async move {
+            channel
+                .exchange_declare(short(&exchange.name), kind, options, exchange.arguments())
+                .await
+        });
+        declared
+            .await
+            .map_err(|error| error.context(format!("cannot declare exchange '{}'", exchange.name)))
+    }
+
+    pub(super) async fn delete_exchange(&mut self, name: &str) -> Result<(), Error> {
+        let deleted = self.call(|channel| async move {
+            channel
+                .exchange_delete(short(name), Default::default())
+                .await
+        });
+        deleted
+            .await
+            .map_err(|error| error.context(format!("cannot replace exchange '{name}'")))
+    }
+
+    pub(super) async fn bind(&mut self, binding: &Binding) -> Result<(), Error> {
+        let Binding {
+            source,
+            destination,
+            key,
+            arguments,
+            to_exchange,
+        } = binding;
+        let (to, from, key, arguments) = (
+            short(destination),
+            short(source),
+            short(key),
+            arguments.clone(),
+        );
+        let bound = self.call(|channel| async move {
+            if *to_exchange {
+                channel
+                    .exchange_bind(to, from, key, Default::default(), arguments)
+                    .await
+            } else {
+                channel
+                    .queue_bind(to, from, key, Default::default(), arguments)
+                    .await
+            }
+        });
+        bound
+            .await
+            .map_err(|error| error.context(format!("cannot bind '{destination}' to '{source}'")))
+    }
+
+    pub(super) async fn unbind(&mut self, binding: &Binding) -> Result<(), Error> {
+        let Binding {
+            source,
+            destination,
+            key,
+            arguments,
+            to_exchange,
+        } = binding;
+        let (to, from, key, arguments) = (
+            short(destination),
+            short(source),
+            short(key),
+            arguments.clone(),
+        );
+        let unbound = self.call(|channel| async move {
+            if *to_exchange {
+                channel
+                    .exchange_unbind(to, from, key, Default::default(), arguments)
+                    .await
+            } else {
+                channel.queue_unbind(to, from, key, arguments).await
+            }
+        });
+        match unbound.await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            other => other.map_err(|error| {
+                error.context(format!("cannot unbind '{destination}' from '{source}'"))
+            }),
+        }
+    }
+
+    async fn call<T, F: Future<Output = lapin::Result<T>>>(
+        &mut self,
+        request: impl FnOnce(Channel) -> F,
+    ) -> Result<T, Error> {
+        let channel = self.channel().await?;
+        self.connection.request(request(channel)).await
+    }
+}

@@ -1,0 +1,174 @@
+//! Runs the handler once, and turns whatever happens into a result.
+
+use std::any::Any;
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use dlx_retry_syntax::format_duration;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, poll_immediate};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, sleep, timeout};
+use tower::{BoxError, Service, ServiceExt};
+use tracing::{Instrument, Span};
+
+use super::{Job, Pipeline};
+use crate::failure::{Decision, decision_in, describe};
+use crate::record::copy::MAX_ERROR;
+use crate::text::printable;
+use crate::{Error, ErrorKind, Failure};
+
+/// How long a handler that took `Cancellation` gets to stop after its timeout.
+const WIND_DOWN: Duration = Duration::from_secs(5);
+
+pub(super) enum Ending {
+    Succeeded,
+    Failed(Fault),
+    /// Stopped or never started, through no fault of the message.
+    Interrupted,
+    /// The service will never be ready again.
+    Broken(Error),
+}
+
+/// A failed attempt.
+#[derive(Clone, Debug)]
+pub(crate) struct Fault {
+    pub(crate) decision: Decision,
+    /// One printable line.
+    pub(crate) text: String,
+}
+
+impl Pipeline {
+    /// `ticket` is let go once the service has been called.
+    pub(super) async fn attempt(
+        &self,
+        job: &Job,
+        span: &Span,
+        ticket: Option<OwnedSemaphorePermit>,
+    ) -> Ending {
+        let call = async {
+            let mut service = self.service.lock().await;
+            service.ready().await.map_err(unready)?;
+            Ok(span.in_scope(|| service.call(job.message.clone())))
+        };
+        let called = job
+            .unless_stopped(AssertUnwindSafe(call).catch_unwind())
+            .await;
+        drop(ticket);
+        let started = Instant::now();
+        let result = match called {
+            None => return Ending::Interrupted,
+            Some(Ok(Err(error))) => return Ending::Broken(error),
+            Some(Ok(Ok(handler))) => self.drive(job, handler).instrument(span.clone()).await,
+            Some(Err(panic)) => Some(Err(panicked(panic))),
+        };
+        self.queue.metrics.attempted(started.elapsed());
+        match result {
+            Some(Ok(())) => Ending::Succeeded,
+            Some(Err(_))
+                if job.message.is_cancellable()
+                    && job.message.is_cancelled()
+                    && job.line.shutdown.is_cancelled() =>
+            {
+                Ending::Interrupted
+            }
+            Some(Err(error)) => {
+                // An inner timeout layer drops the handler, but not a job that the handler spawned.
+                job.message.cancel();
+                Ending::Failed(self.fault(job, error))
+            }
+            None => Ending::Interrupted,
+        }
+    }
+
+    /// Gives `None` if a shutdown ran out of patience.
+    async fn drive(
+        &self,
+        job: &Job,
+        handler: BoxFuture<'static, Result<(), BoxError>>,
+    ) -> Option<Result<(), BoxError>> {
+        let handler = AssertUnwindSafe(handler).catch_unwind();
+        let mut handler =
+            pin!(async { handler.await.unwrap_or_else(|panic| Err(panicked(panic))) });
+        // A handler that is done at once needs no timer.
+        if let Some(result) = poll_immediate(&mut handler).await {
+            return Some(result);
+        }
+        let limit = Duration::from_millis(self.timeout_millis.load(Ordering::Relaxed));
+        let result = Box::pin(async {
+            // A handler that has lost its channel runs on: stopping it midway could do more harm.
+            let warn = async {
+                tokio::select! {
+                    () = job.lost() => self.pardon(job, true),
+                    () = job.line.shutdown.cancelled() => {}
+                }
+                job.message.cancel();
+                job.line.give_up.cancelled().await;
+            };
+            tokio::select! {
+                biased;
+                result = &mut handler => return Some(result),
+                () = warn => return None,
+                () = sleep(limit) => {}
+            }
+            job.message.cancel();
+            if job.message.is_cancellable() {
+                job.line
+                    .give_up
+                    .run_until_cancelled(timeout(WIND_DOWN, &mut handler))
+                    .await;
+            }
+            let text = format!("timed out after {}", format_duration(limit));
+            Some(Err(Failure::retry(text).kind("timeout").into()))
+        });
+        result.await
+    }
+
+    fn fault(&self, job: &Job, error: BoxError) -> Fault {
+        // Classifiers and `Display` are the user's code too.
+        let read = |error| {
+            let error = job.message.context().classify(error);
+            Fault {
+                decision: decision_in(&error).unwrap_or_default(),
+                text: printable(&describe(&error), MAX_ERROR),
+            }
+        };
+        std::panic::catch_unwind(AssertUnwindSafe(|| read(error)))
+            .unwrap_or_else(|panic| read(panicked(panic)))
+    }
+}
+
+impl Job {
+    /// Awaits something that comes before the handler, unless the job should no longer start.
+    pub(super) async fn unless_stopped<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
+        let mut wait = pin!(wait);
+        if let Some(done) = poll_immediate(&mut wait).await {
+            return Some(done);
+        }
+        let waited = Box::pin(async {
+            tokio::select! {
+                biased;
+                () = self.line.stop.cancelled() => None,
+                () = self.lost() => None,
+                done = wait => Some(done),
+            }
+        });
+        waited.await
+    }
+}
+
+pub(super) fn panicked(panic: Box<dyn Any + Send>) -> BoxError {
+    let text = panic
+        .downcast_ref::<&str>()
+        .copied()
+        .or(panic.downcast_ref::<String>().map(String::as_str));
+    Failure::retry(format!("panicked: {}", text.unwrap_or("(not text)")))
+        .kind("panic")
+        .into()
+}
+
+pub(super) fn unready(error: BoxError) -> Error {
+    Error::new(ErrorKind::Service, describe(&error)).context("the service failed in poll_ready")
+}

@@ -1,0 +1,109 @@
+//! One delivery, and the means to settle it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use lapin::Acker;
+use lapin::options::{BasicAckOptions, BasicNackOptions};
+use tokio::sync::mpsc::UnboundedSender;
+use tokio_util::sync::CancellationToken;
+
+use crate::Message;
+use crate::verdict::Move;
+
+/// How often an acker is asked whether its channel lives, where nobody tells us.
+const LIVENESS_POLL: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Settlement {
+    Ack,
+    /// With requeue=false.
+    Nack,
+    Requeue,
+}
+
+/// Where a delivery came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    WorkQueue,
+    /// Taken from the work queue to see whether an outage is over.
+    Probe {
+        charged: bool,
+    },
+    Suspects,
+    Forward,
+}
+
+/// What the deliveries of one channel share.
+#[derive(Debug, Default)]
+pub(crate) struct Line {
+    /// Start nothing more: hand back what waits.
+    pub(crate) stop: CancellationToken,
+    /// Tell running handlers to finish.
+    pub(crate) shutdown: CancellationToken,
+    /// Drop running handlers, and hand their messages back.
+    pub(crate) give_up: CancellationToken,
+    /// A worker's own channel, which it watches and settles in batches.
+    pub(crate) batch: Option<Batch>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Batch {
+    pub(crate) settlements: UnboundedSender<(u64, Settlement)>,
+    pub(crate) lost: CancellationToken,
+}
+
+pub(crate) struct Job {
+    pub(crate) message: Message,
+    pub(crate) source: Source,
+    /// The move to make instead of running the handler.
+    pub(super) triage: Option<Move>,
+    pub(super) line: Arc<Line>,
+    pub(super) acker: Acker,
+    pub(super) tag: u64,
+    pub(super) pardoned: AtomicBool,
+}
+
+impl Job {
+    pub(super) fn is_lost(&self) -> bool {
+        self.acker.poisoned()
+            || self
+                .line
+                .batch
+                .as_ref()
+                .is_some_and(|batch| batch.lost.is_cancelled())
+    }
+
+    pub(super) async fn lost(&self) {
+        match &self.line.batch {
+            Some(batch) => batch.lost.cancelled().await,
+            None => {
+                while !self.is_lost() {
+                    tokio::time::sleep(LIVENESS_POLL).await;
+                }
+            }
+        }
+    }
+
+    /// Gives `false` if the channel is gone.
+    pub(super) async fn settle(&self, settlement: Settlement) -> bool {
+        if let Some(batch) = &self.line.batch {
+            return !self.acker.poisoned()
+                && batch.settlements.send((self.tag, settlement)).is_ok();
+        }
+        let nack = |requeue| BasicNackOptions {
+            multiple: false,
+            requeue,
+        };
+        let settled = Box::pin(async {
+            match settlement {
+                Settlement::Ack => self.acker.ack(BasicAckOptions::default()).await,
+                Settlement::Nack => self.acker.nack(nack(false)).await,
+                Settlement::Requeue => self.acker.nack(nack(true)).await,
+            }
+        });
+        // lapin reports a dead channel as `Ok(false)`.
+        settled.await == Ok(true)
+    }
+}

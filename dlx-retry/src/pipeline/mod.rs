@@ -1,0 +1,432 @@
+//! Takes a delivery from its arrival to its settlement. The layer and the worker both run on this.
+
+mod attempt;
+mod job;
+mod mover;
+mod outage;
+mod pardons;
+mod side_queues;
+
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use lapin::message::Delivery;
+use tokio::sync::{OwnedSemaphorePermit, RwLock, RwLockReadGuard, Semaphore, SetOnce};
+use tokio::time::Instant;
+use tower::util::BoxService;
+use tower::{BoxError, Service, ServiceExt};
+use tracing::{Instrument, Span, debug, warn};
+
+pub(crate) use self::attempt::Fault;
+use self::attempt::{Ending, unready};
+pub(crate) use self::job::{Batch, Job, Line, Settlement, Source};
+pub(crate) use self::outage::Outage;
+use self::pardons::Pardons;
+pub(crate) use self::side_queues::Fetcher;
+use crate::amqp::Sender;
+use crate::context::Context;
+use crate::extract::Outbox;
+use crate::failure::{Wish, boxed};
+use crate::managed::{ManagedQueue, Trouble};
+use crate::message::Delivered;
+use crate::record::{Envelope, History};
+use crate::schedule::Holding;
+use crate::telemetry::{attempt_span, record_failure};
+use crate::verdict::{Case, Destination, IfStuck, Verdict};
+use crate::{Cause, Error, HandlerResult, Message, Outcome, Reason, lock};
+
+pub(crate) type Inner = BoxService<Message, (), BoxError>;
+pub(crate) type ParkedHook =
+    Arc<dyn Fn(Message, Cause) -> BoxFuture<'static, Result<(), BoxError>> + Send + Sync>;
+pub(crate) type Observer = Arc<dyn Fn(&Message, Outcome, Option<&Fault>) + Send + Sync>;
+
+/// Handlers hold it shared, and a suspect holds it alone. A worker has one for all its consumers.
+pub(crate) type Gate = Arc<RwLock<()>>;
+type Turn<'a> = Option<RwLockReadGuard<'a, ()>>;
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub(crate) handler: &'static str,
+    pub(crate) on_parked: Option<ParkedHook>,
+    /// Sees every outcome. The `testing` feature sets it.
+    pub(crate) observer: Option<Observer>,
+    pub(crate) outage_threshold: Option<usize>,
+    /// How many deliveries may wait for a stuck move before the rest are nacked.
+    pub(crate) stuck_limit: usize,
+}
+
+impl Settings {
+    pub(crate) fn new(handler: &'static str) -> Self {
+        Self {
+            handler,
+            on_parked: None,
+            observer: None,
+            outage_threshold: None,
+            stuck_limit: 8,
+        }
+    }
+}
+
+/// What a job holds on its way to the handler.
+pub(crate) enum Pass {
+    /// One of a worker's places for running handlers.
+    Slot(OwnedSemaphorePermit),
+    /// A place in the line for one, which keeps the order of delivery.
+    InLine(BoxFuture<'static, Option<OwnedSemaphorePermit>>),
+    /// Holds the layer's `poll_ready` back until the inner service has been called.
+    Ticket(OwnedSemaphorePermit),
+}
+
+impl Pass {
+    pub(crate) fn for_slot(slots: &Arc<Semaphore>, job: &Job) -> Self {
+        // Unconstrained, or a task that has used up its budget would not join the line yet.
+        let line = || {
+            tokio::task::unconstrained(slots.clone().acquire_owned())
+                .map(Result::ok)
+                .boxed()
+        };
+        // It joins the line only if its move falls through.
+        if job.triage.is_some() {
+            return Self::InLine(line());
+        }
+        if let Ok(slot) = slots.clone().try_acquire_owned() {
+            return Self::Slot(slot);
+        }
+        let mut line = line();
+        match (&mut line).now_or_never().flatten() {
+            Some(slot) => Self::Slot(slot),
+            None => Self::InLine(line),
+        }
+    }
+}
+
+pub(crate) struct Pipeline {
+    pub(crate) queue: Arc<ManagedQueue>,
+    pub(crate) outage: Option<Outage>,
+    /// Set once the service has failed in `poll_ready`.
+    pub(crate) broken: SetOnce<Error>,
+    settings: Settings,
+    service: tokio::sync::Mutex<Inner>,
+    context: Arc<Context>,
+    gate: Gate,
+    pardons: Mutex<Pardons>,
+    timeout_millis: AtomicU64,
+    stuck: AtomicUsize,
+    move_trouble: Trouble,
+    park_to_trouble: Trouble,
+}
+
+impl Pipeline {
+    pub(crate) fn new(
+        queue: Arc<ManagedQueue>,
+        service: Inner,
+        mut context: Context,
+        settings: Settings,
+        gate: Gate,
+    ) -> Self {
+        // Its own channels, so that a handler's bad publish cannot fail a move.
+        context.outbox = Outbox::Broker(Sender::new(queue.publishing.clone()));
+        Self {
+            outage: settings.outage_threshold.map(Outage::new),
+            broken: SetOnce::new(),
+            service: service.into(),
+            context: Arc::new(context),
+            pardons: Mutex::default(),
+            timeout_millis: (queue.policy.timeout.as_millis() as u64).into(),
+            stuck: AtomicUsize::new(0),
+            move_trouble: Trouble::new(queue.name(), "moves go through again"),
+            park_to_trouble: Trouble::new(queue.name(), "the exchange takes parked messages again"),
+            queue,
+            settings,
+            gate,
+        }
+    }
+
+    pub(crate) async fn ready(&self) -> Result<(), Error> {
+        let ready = self.service.lock().await.ready().await.map(drop);
+        ready.map_err(|error| unready(error).on_queue(self.queue.name()))
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.outage.as_ref().is_some_and(Outage::is_paused)
+    }
+
+    /// Gives `true` if that is shorter than the timeout so far.
+    pub(crate) fn limit_timeout(&self, limit: Duration) -> bool {
+        let millis = limit.as_millis().clamp(1, u64::MAX.into()) as u64;
+        self.timeout_millis.fetch_min(millis, Ordering::Relaxed) > millis
+    }
+
+    /// Reads a delivery's history, and decides whether it will run.
+    pub(crate) fn admit(&self, delivery: Delivery, source: Source, line: &Arc<Line>) -> Job {
+        let Delivery {
+            delivery_tag: tag,
+            exchange,
+            routing_key,
+            redelivered,
+            properties,
+            data,
+            acker,
+        } = delivery;
+        let names = &self.queue.topology.names;
+        let envelope = Envelope {
+            exchange: exchange.as_str(),
+            redelivered,
+            properties: &properties,
+        };
+        let (history, death) = match source {
+            Source::Forward => History::of_parked(names, envelope),
+            _ => (History::read(names, envelope), None),
+        };
+        let delivered = Delivered {
+            exchange,
+            routing_key,
+            properties,
+            body: data.into(),
+        };
+        let message = Message::new(
+            delivered,
+            history,
+            self.queue.policy.retry_limit(),
+            self.context.clone(),
+        );
+        let mut job = Job {
+            message,
+            source,
+            triage: None,
+            line: line.clone(),
+            acker,
+            tag,
+            pardoned: AtomicBool::new(false),
+        };
+        job.triage = if source == Source::Forward {
+            let reason = death.map_or(Reason::Unknown, |death| death.reason);
+            Some(
+                self.case(&job)
+                    .unchanged(Destination::ParkingLot(reason), IfStuck::Wait),
+            )
+        } else {
+            let worth_asking = redelivered && !lock(&self.pardons).is_empty();
+            let pardoned = worth_asking
+                .then(|| job.message.fingerprint())
+                .is_some_and(|print| lock(&self.pardons).claim(print));
+            self.case(&job).triage(pardoned)
+        };
+        job
+    }
+
+    /// Settles the job. It fails only if the service is broken.
+    pub(crate) async fn process(&self, job: Job, pass: Option<Pass>) -> Result<Outcome, Error> {
+        let mut fault = None;
+        let outcome = self.settle(&job, pass, &mut fault).await;
+        if outcome == Ok(Outcome::Abandoned) {
+            self.pardon(&job, false);
+        }
+        if let (Some(observe), Ok(outcome)) = (&self.settings.observer, &outcome) {
+            observe(&job.message, *outcome, fault.as_ref());
+        }
+        outcome
+    }
+
+    /// The rare paths are boxed, which keeps the task for a success small.
+    async fn settle(
+        &self,
+        job: &Job,
+        mut pass: Option<Pass>,
+        noted: &mut Option<Fault>,
+    ) -> Result<Outcome, Error> {
+        if let Some(plan) = job.triage {
+            pass.take_if(|pass| matches!(pass, Pass::Ticket(_)));
+            // It holds off a suspect, whose crash would double the message, but never waits for one.
+            if let Some(outcome) =
+                Box::pin(self.make_move(job, plan, None, self.gate.try_read().ok())).await
+            {
+                return Ok(outcome);
+            }
+        }
+        let admitted = job.unless_stopped(async {
+            let (slot, ticket) = match pass {
+                Some(Pass::Slot(slot)) => (Some(slot), None),
+                Some(Pass::InLine(line)) => (line.await, None),
+                Some(Pass::Ticket(ticket)) => (None, Some(ticket)),
+                None => (None, None),
+            };
+            let turn = if job.source == Source::Suspects {
+                None
+            } else {
+                Some(self.gate.read().await)
+            };
+            (slot, ticket, turn)
+        });
+        let Some((slot, ticket, turn)) = admitted
+            .await
+            .filter(|_| !job.line.stop.is_cancelled() && !job.is_lost())
+        else {
+            return Ok(Box::pin(self.hand_back(job)).await);
+        };
+
+        let span = attempt_span(self.queue.name(), &job.message);
+        let ending = self.attempt(job, &span, ticket).await;
+        drop(slot);
+        match ending {
+            Ending::Succeeded => {
+                self.queue.metrics.handled();
+                self.outage.as_ref().inspect(|outage| outage.succeeded());
+                Ok(job.settled(Settlement::Ack, Outcome::Handled).await)
+            }
+            Ending::Failed(fault) => {
+                Ok(Box::pin(self.fail(job, noted.insert(fault), turn).instrument(span)).await)
+            }
+            Ending::Interrupted => Ok(Box::pin(self.hand_back(job)).await),
+            Ending::Broken(error) => {
+                let error = error.on_queue(self.queue.name());
+                let _ = self.broken.set(error.clone());
+                Box::pin(self.requeue(job)).await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn fail(&self, job: &Job, fault: &Fault, turn: Turn<'_>) -> Outcome {
+        let (queue, message) = (self.queue.name(), &job.message);
+        let (wish, kind) = (fault.decision.wish, fault.decision.kind);
+        let error = loggable(&fault.text, wish == Wish::Undecodable);
+        match wish {
+            Wish::Discard => {
+                self.queue.metrics.discarded(kind);
+                warn!(queue, kind, error, discarded = ?message, "discarded");
+            }
+            Wish::Postpone(delay) => debug!(queue, kind, error, ?delay, "postponed"),
+            _ => {
+                self.queue.metrics.failed(kind);
+                record_failure(&Span::current(), kind);
+                warn!(
+                    queue,
+                    kind,
+                    error,
+                    attempt = message.attempt().number(),
+                    "attempt failed"
+                );
+            }
+        }
+        if job.is_lost() {
+            return Outcome::Abandoned;
+        }
+
+        let mut case = self.case(job);
+        let mut verdict = case.judge(wish, SystemTime::now(), fastrand::usize(..));
+        if self.outage_excuses(job, wish) {
+            verdict = Verdict::Move(case.to_the_back());
+        } else if matches!(verdict, Verdict::Nack(_)) && !self.may_nack(job).await {
+            case.abilities.ladder = false;
+            verdict = case.judge(wish, SystemTime::now(), 0);
+        }
+        match verdict {
+            Verdict::Ack => job.settled(Settlement::Ack, Outcome::Discarded).await,
+            Verdict::Nack(holding) => self.nack(job, holding).await,
+            Verdict::Move(plan) => {
+                match Box::pin(self.make_move(job, plan, Some(fault), turn)).await {
+                    Some(outcome) => outcome,
+                    None => self.requeue(job).await,
+                }
+            }
+        }
+    }
+
+    fn outage_excuses(&self, job: &Job, wish: Wish) -> bool {
+        let Some(outage) = self
+            .outage
+            .as_ref()
+            .filter(|_| matches!(wish, Wish::Retry | Wish::RetryAfter(_)))
+        else {
+            return false;
+        };
+        match job.source {
+            Source::Probe { charged } => !charged,
+            _ => outage.failed(&job.message),
+        }
+    }
+
+    /// A worker checks the queue once for each channel. Other deliveries may be from any channel.
+    async fn may_nack(&self, job: &Job) -> bool {
+        job.line.batch.is_some() || Box::pin(self.queue.unchanged_since(Instant::now())).await
+    }
+
+    async fn nack(&self, job: &Job, holding: Holding) -> Outcome {
+        self.queue.metrics.retried("nack");
+        job.settled(Settlement::Nack, Outcome::Retrying(holding.delay))
+            .await
+    }
+
+    async fn hand_back(&self, job: &Job) -> Outcome {
+        let moved = match self.case(job).hand_back() {
+            Some(plan) => self.make_move(job, plan, None, None).await,
+            None => None,
+        };
+        match moved {
+            Some(outcome) => outcome,
+            None => self.requeue(job).await,
+        }
+    }
+
+    async fn requeue(&self, job: &Job) -> Outcome {
+        self.pardon(job, false);
+        job.settled(Settlement::Requeue, Outcome::Requeued).await
+    }
+
+    fn pardon(&self, job: &Job, running: bool) {
+        if !job.pardoned.swap(true, Ordering::Relaxed) {
+            let fingerprint = job.message.fingerprint();
+            lock(&self.pardons).grant(fingerprint, running);
+        }
+    }
+
+    fn case<'a>(&'a self, job: &'a Job) -> Case<'a> {
+        Case {
+            history: job.message.history(),
+            routing_key: job.message.delivered().routing_key.as_str(),
+            on_trial: job.source == Source::Suspects,
+            policy: &self.queue.policy,
+            schedule: &self.queue.topology.schedule,
+            abilities: self.queue.abilities(),
+        }
+    }
+}
+
+impl Job {
+    async fn settled(&self, settlement: Settlement, outcome: Outcome) -> Outcome {
+        if self.settle(settlement).await {
+            outcome
+        } else {
+            Outcome::Abandoned
+        }
+    }
+}
+
+/// A decoder's error may quote the body.
+fn loggable(error: &str, undecodable: bool) -> &str {
+    if undecodable {
+        "the body cannot be decoded; the parked copy says why"
+    } else {
+        error
+    }
+}
+
+pub(crate) fn erase<S>(service: S) -> Inner
+where
+    S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
+{
+    BoxService::new(service.map_response(drop).map_err(boxed))
+}
+
+pub(crate) fn parked_hook<F>(
+    hook: impl Fn(Message, Cause) -> F + Send + Sync + 'static,
+) -> ParkedHook
+where
+    F: Future<Output: HandlerResult> + Send + 'static,
+{
+    Arc::new(move |message, cause| hook(message, cause).map(HandlerResult::into_result).boxed())
+}

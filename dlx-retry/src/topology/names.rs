@@ -1,0 +1,86 @@
+//! The names that are made from a work queue's. They are stored on brokers, so they never change.
+
+use dlx_retry_syntax::format_duration;
+
+use crate::Error;
+use crate::schedule::Holding;
+
+/// Leaves room for the longest suffix, `.retry.32.29d23h59m59s999ms`, within AMQP's 255 bytes.
+const MAX_QUEUE_NAME: usize = 220;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Names {
+    pub(crate) work: String,
+    pub(crate) parked: String,
+    pub(crate) suspects: String,
+    pub(crate) forward: String,
+    /// The exchange that the work queue dead-letters to.
+    pub(crate) dead_letters: String,
+    /// The exchange that points at the schedule in force.
+    pub(crate) pointer: String,
+    /// The exchange that holding queues dead-letter to.
+    pub(crate) returns: String,
+    /// The exchange that copies are published to, with the destination queue's name as the key.
+    pub(crate) moves: String,
+}
+
+impl Names {
+    pub(crate) fn new(work: &str) -> Result<Self, Error> {
+        check_name("the queue name", work, MAX_QUEUE_NAME)?;
+        if format!("{work}.").starts_with("amq.") {
+            return Err(Error::invalid(
+                "names that start with `amq.` are reserved by the broker",
+            ));
+        }
+        let name = |suffix| format!("{work}.{suffix}");
+        Ok(Self {
+            work: work.into(),
+            parked: name("parked"),
+            suspects: name("suspects"),
+            forward: name("forward"),
+            dead_letters: name("dlx"),
+            pointer: name("retry"),
+            returns: name("return"),
+            moves: name("move"),
+        })
+    }
+
+    pub(crate) fn holding(&self, holding: Holding) -> String {
+        let delay = format_duration(holding.delay);
+        match holding.step {
+            Some(step) => format!("{}.retry.{step}.{delay}", self.work),
+            None => format!("{}.wait.{delay}", self.work),
+        }
+    }
+
+    pub(crate) fn steps(&self, fingerprint: &str) -> String {
+        format!("{}.steps.{fingerprint}", self.work)
+    }
+
+    pub(crate) fn first(&self, fingerprint: &str) -> String {
+        format!("{}.first.{fingerprint}", self.work)
+    }
+}
+
+pub(super) fn check_name(what: &str, name: &str, limit: usize) -> Result<(), Error> {
+    if name.is_empty() {
+        return Err(Error::invalid(format!("{what} is empty")));
+    }
+    check_key(what, name, limit)
+}
+
+pub(super) fn check_key(what: &str, key: &str, limit: usize) -> Result<(), Error> {
+    if key.len() > limit {
+        let length = key.len();
+        return Err(Error::invalid(format!(
+            "{what} is {length} bytes long, and the limit is {limit}"
+        )));
+    }
+    // The broker strips line breaks from some names and not from others.
+    if key.contains(char::is_control) {
+        return Err(Error::invalid(format!(
+            "{what} contains a control character: '{key}'"
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,223 @@
+//! What becomes of a delivery: ack, nack or move. Nothing here does I/O or reads the clock.
+
+#[cfg(test)]
+mod tests;
+
+use std::time::SystemTime;
+
+use crate::failure::Wish;
+use crate::record::{Arrival, History};
+use crate::schedule::{Holding, Schedule};
+use crate::topology::DELIVERY_LIMIT;
+use crate::{Policy, Reason};
+
+/// After this many interruptions a message runs alone. One is any dropped connection.
+const SUSPICION: u32 = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Ack,
+    /// Dead-letter it into this holding queue.
+    Nack(Holding),
+    Move(Move),
+}
+
+/// Publish a copy, wait for its confirm, and then ack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Move {
+    pub(crate) to: Destination,
+    pub(crate) failures: u32,
+    pub(crate) interruptions: u32,
+    pub(crate) if_stuck: IfStuck,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Destination {
+    Holding(Holding),
+    /// The back of the work queue.
+    WorkQueue,
+    Suspects,
+    ParkingLot(Reason),
+}
+
+/// What to do while the copy cannot be published.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum IfStuck {
+    Wait,
+    /// Wait, but nack into this holding queue before such messages fill the prefetch window.
+    Nack(Holding),
+    /// The move was only bookkeeping: run the handler.
+    Run,
+    /// The move was only bookkeeping: let the broker requeue it.
+    Requeue,
+}
+
+/// What is known of the work queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Abilities {
+    /// This worker has declared it, and the ladder behind it, so a nack loses nothing.
+    pub(crate) ladder: bool,
+    /// This worker has declared it as a quorum queue, so it counts deliveries, up to our limit.
+    pub(crate) counts_deliveries: bool,
+}
+
+/// A delivery, and all that bears on it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Case<'a> {
+    pub(crate) history: &'a History,
+    /// The key that it was delivered with.
+    pub(crate) routing_key: &'a str,
+    /// Whether it came from the suspects queue, to run alone.
+    pub(crate) on_trial: bool,
+    pub(crate) policy: &'a Policy,
+    pub(crate) schedule: &'a Schedule,
+    pub(crate) abilities: Abilities,
+}
+
+impl Case<'_> {
+    /// The move to make instead of running the handler, if any.
+    ///
+    /// `pardoned` says that this process saw the last interruption and survived it.
+    pub(crate) fn triage(&self, pardoned: bool) -> Option<Move> {
+        let History {
+            failures,
+            arrival,
+            redelivered,
+            ..
+        } = *self.history;
+        if self.history.unreadable {
+            return Some(
+                self.unchanged(Destination::ParkingLot(Reason::Unreadable), IfStuck::Wait),
+            );
+        }
+        if failures > self.policy.retry_limit() {
+            return Some(self.park(Reason::Exhausted, failures));
+        }
+        if arrival == Arrival::Bounced {
+            let holding = self.schedule.holding(failures, 0);
+            return Some(self.unchanged(Destination::Holding(holding), IfStuck::Wait));
+        }
+        if !redelivered {
+            return None;
+        }
+        let counted = self.history.counted_interruptions();
+        if pardoned {
+            // Clear the count before someone who doesn't know better reads it.
+            let incriminating = self.on_trial || counted >= SUSPICION;
+            return incriminating.then(|| self.unchanged(Destination::WorkQueue, IfStuck::Run));
+        }
+        if self.on_trial {
+            let crash = Destination::ParkingLot(Reason::Crash);
+            return (counted >= self.policy.crashes).then(|| self.unchanged(crash, IfStuck::Wait));
+        }
+        let counts = self.abilities.counts_deliveries;
+        let interruptions = counted
+            .max(u32::from(!counts))
+            .saturating_add(self.history.noted_interruptions);
+        if interruptions >= SUSPICION {
+            Some(self.unchanged(Destination::Suspects, IfStuck::Wait))
+        } else if counts {
+            None
+        } else {
+            // This queue may keep no count, or delete the message at its own limit. So we count.
+            Some(Move {
+                interruptions,
+                ..self.unchanged(Destination::WorkQueue, IfStuck::Run)
+            })
+        }
+    }
+
+    /// The verdict on a failed attempt. `roll` is any random number.
+    pub(crate) fn judge(&self, wish: Wish, now: SystemTime, roll: usize) -> Verdict {
+        let failures = self.history.failures.saturating_add(1);
+        let park = |reason| Verdict::Move(self.park(reason, failures));
+        let holding = match wish {
+            Wish::Discard => return Verdict::Ack,
+            Wish::Permanent => return park(Reason::Permanent),
+            Wish::Undecodable => return park(Reason::Undecodable),
+            Wish::Postpone(delay) => return Verdict::Move(self.postpone(delay, now)),
+            _ if failures > self.policy.retry_limit() => return park(Reason::Exhausted),
+            Wish::Retry => self.schedule.holding(failures, roll),
+            Wish::RetryAfter(delay) => match self.schedule.holding_for(self.policy.scaled(delay)) {
+                Some(holding) => holding,
+                None => return park(Reason::TooOld),
+            },
+        };
+        let nack = self.safe_nack();
+        if nack == Some(holding) {
+            return Verdict::Nack(holding);
+        }
+        // Jitter can be given up, but the handler's own delay cannot be cut short.
+        let nack = nack.filter(|step| wish == Wish::Retry || step.delay >= holding.delay);
+        let if_stuck = nack.map_or(IfStuck::Wait, IfStuck::Nack);
+        Verdict::Move(Move {
+            to: Destination::Holding(holding),
+            failures,
+            interruptions: 0,
+            if_stuck,
+        })
+    }
+
+    /// How to give back a delivery at no cost: `None` if the broker's own requeue leaves no mark
+    /// that matters, which keeps its place in the queue.
+    pub(crate) fn hand_back(&self) -> Option<Move> {
+        let unmarked = self.abilities.counts_deliveries
+            && !self.on_trial
+            && self.history.counted_interruptions() == 0;
+        (!unmarked).then(|| self.to_the_back())
+    }
+
+    pub(crate) fn to_the_back(self) -> Move {
+        self.unchanged(Destination::WorkQueue, IfStuck::Requeue)
+    }
+
+    pub(crate) fn unchanged(&self, to: Destination, if_stuck: IfStuck) -> Move {
+        Move {
+            to,
+            failures: self.history.failures,
+            interruptions: 0,
+            if_stuck,
+        }
+    }
+
+    fn postpone(&self, delay: std::time::Duration, now: SystemTime) -> Move {
+        let age = self
+            .history
+            .first_failure
+            .and_then(|first| now.duration_since(first).ok());
+        let in_time = age.unwrap_or_default() < self.policy.scaled(self.policy.max_age);
+        let holding = self
+            .schedule
+            .holding_for(self.policy.scaled(delay))
+            .filter(|_| in_time);
+        let to = holding.map_or(
+            Destination::ParkingLot(Reason::TooOld),
+            Destination::Holding,
+        );
+        self.unchanged(to, IfStuck::Wait)
+    }
+
+    fn park(&self, reason: Reason, failures: u32) -> Move {
+        let if_stuck = self.safe_nack().map_or(IfStuck::Wait, IfStuck::Nack);
+        Move {
+            to: Destination::ParkingLot(reason),
+            failures,
+            interruptions: 0,
+            if_stuck,
+        }
+    }
+
+    /// The step that a nack would lead to, if it would lose nothing, be counted, and be the right one.
+    fn safe_nack(&self) -> Option<Holding> {
+        let history = self.history;
+        let step = self.schedule.holding(history.failures.saturating_add(1), 0);
+        let safe = self.abilities.ladder
+            && !self.on_trial
+            && !history.needs_rewrite
+            && history.arrival != Arrival::Bounced
+            // From 4.3, trips round the ladder use up the delivery limit.
+            && history.trips.max(history.delivery_count) < DELIVERY_LIMIT / 2
+            && step.step == Some(self.schedule.step_reached_by(self.routing_key));
+        safe.then_some(step)
+    }
+}

@@ -1,0 +1,211 @@
+//! One subscription to the work queue, from `basic.consume` until it is lost or drained.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use lapin::Channel;
+use lapin::message::Delivery;
+use lapin::types::FieldTable;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::DropGuard;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+use tracing::Instrument;
+
+use super::settler::settle_all;
+use super::supervisor::Supervisor;
+use crate::amqp::{Connection, short};
+use crate::managed::Declarer;
+use crate::pipeline::{Batch, Line, Pass, Source};
+use crate::{Error, ErrorKind, Status};
+
+/// How often the broker is asked whether it still knows of any consumer.
+const WATCHDOG: Duration = Duration::from_secs(5);
+/// How long a shutdown waits for each of the broker's replies.
+const GOODBYE: Duration = Duration::from_secs(1);
+
+/// Dropping it tells its jobs that the channel is lost, and closes that.
+pub(super) struct Session<'a> {
+    supervisor: &'a Supervisor,
+    connection: Arc<Connection>,
+    channel: Channel,
+    deliveries: lapin::Consumer,
+    line: Arc<Line>,
+    jobs: TaskTracker,
+    settler: AbortOnDropHandle<lapin::Result<()>>,
+    _lost: DropGuard,
+}
+
+impl<'a> Session<'a> {
+    pub(super) async fn open(supervisor: &'a Supervisor) -> Result<Self, Error> {
+        let queue = &supervisor.pipeline.queue;
+        let connection = queue.ensure().await?;
+        let channel = connection.channel().await?;
+        let subscribed = connection.request(async {
+            channel
+                .basic_qos(supervisor.prefetch, Default::default())
+                .await?;
+            channel
+                .basic_consume(
+                    short(queue.name()),
+                    short(""),
+                    Default::default(),
+                    FieldTable::default(),
+                )
+                .await
+        });
+        let deliveries = subscribed
+            .await
+            .map_err(|error| error.context("cannot consume"))?;
+        // From here on, deleting the queue cancels us. Before, it could have been swapped unseen.
+        if queue.abilities().ladder && !queue.unchanged_since(Instant::now()).await {
+            return Err(Error::new(
+                ErrorKind::Unreachable,
+                "the queue could not be checked after subscribing",
+            ));
+        }
+
+        let (settlements, to_settle) = mpsc::unbounded_channel();
+        let batch = Batch {
+            settlements,
+            lost: Default::default(),
+        };
+        Ok(Self {
+            _lost: batch.lost.clone().drop_guard(),
+            line: Arc::new(Line {
+                give_up: supervisor.line.give_up.clone(),
+                batch: Some(batch),
+                ..Line::default()
+            }),
+            settler: AbortOnDropHandle::new(tokio::spawn(settle_all(channel.clone(), to_settle))),
+            jobs: TaskTracker::new(),
+            supervisor,
+            connection,
+            channel,
+            deliveries,
+        })
+    }
+
+    /// `Ok` once it has drained, for a shutdown or a pause.
+    pub(super) async fn run(mut self) -> Result<(), Error> {
+        let result = self.consume_and_drain().await;
+        // Handlers that outlive their channel are still waited for at shutdown.
+        self.jobs.close();
+        let jobs = self.jobs.clone();
+        self.supervisor.jobs.spawn(async move { jobs.wait().await });
+        result?;
+
+        // The settler ends once it has written what the last job sent.
+        let Self {
+            line,
+            settler,
+            channel,
+            ..
+        } = self;
+        drop(line);
+        let closed = async {
+            let _ = settler.await;
+            channel.close(200, short("done")).await
+        };
+        let _ = timeout(GOODBYE, closed).await;
+        Ok(())
+    }
+
+    async fn consume_and_drain(&mut self) -> Result<(), Error> {
+        let supervisor = self.supervisor;
+        let connection = self.connection.clone();
+        let paused = async {
+            match &supervisor.pipeline.outage {
+                Some(outage) => outage.paused().await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            () = supervisor.line.shutdown.cancelled() => {}
+            () = paused => {}
+            ended = self.dispatch_all() => return Err(ended),
+            error = connection.lost() => return Err(error),
+            Err(error) = watchdog(&connection, supervisor.pipeline.queue.name()) => return Err(error),
+        }
+        let shutting_down = supervisor.line.shutdown.is_cancelled();
+        supervisor.set(if shutting_down {
+            Status::Draining
+        } else {
+            Status::Paused
+        });
+
+        // Cancel first, or what we hand back would be delivered to us again.
+        let _ = timeout(
+            GOODBYE,
+            self.channel
+                .basic_cancel(self.deliveries.tag(), Default::default()),
+        )
+        .await;
+        self.line.stop.cancel();
+        let _ = timeout(GOODBYE, self.dispatch_all()).await;
+        self.jobs.close();
+        let pass_on_shutdown = async {
+            supervisor.line.shutdown.cancelled().await;
+            self.line.shutdown.cancel();
+            connection.lost().await
+        };
+        tokio::select! {
+            biased;
+            error = pass_on_shutdown => Err(error),
+            error = connection.lost() => Err(error),
+            () = self.jobs.wait() => Ok(()),
+        }
+    }
+
+    /// Runs until the subscription ends, and says why it did.
+    async fn dispatch_all(&mut self) -> Error {
+        loop {
+            match self.deliveries.next().await {
+                Some(Ok(delivery)) => self.dispatch(delivery),
+                Some(Err(error)) => return Error::amqp(&error),
+                None => {
+                    return Error::new(
+                        ErrorKind::NotFound,
+                        "the broker cancelled the consumer; the queue may have been deleted",
+                    );
+                }
+            }
+            // lapin's stream never yields by itself while it has deliveries.
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    fn dispatch(&self, delivery: Delivery) {
+        let pipeline = self.supervisor.pipeline.clone();
+        let job = pipeline.admit(delivery, Source::WorkQueue, &self.line);
+        let pass = Some(Pass::for_slot(&self.supervisor.slots, &job));
+        // A broken service reaches the supervisor through `Pipeline::broken`.
+        self.jobs
+            .spawn(async move { drop(pipeline.process(job, pass).await) }.in_current_span());
+    }
+}
+
+/// A node that is cut off from its cluster keeps our connection alive and delivers nothing.
+async fn watchdog(connection: &Arc<Connection>, queue: &str) -> Result<Infallible, Error> {
+    let mut declarer = Declarer::new(connection.clone());
+    let mut misses = 0;
+    while misses < 2 {
+        sleep(WATCHDOG).await;
+        misses = match declarer.find_queue(queue).await {
+            Ok(found) if found.consumer_count() > 0 => 0,
+            // RabbitMQ 4.2.6 and 4.3.0 want configure permission even to look.
+            Err(error) if error.kind() == ErrorKind::Permission => {
+                return std::future::pending().await;
+            }
+            _ => misses + 1,
+        };
+    }
+    connection.cut();
+    Err(Error::new(
+        ErrorKind::Unreachable,
+        format!("{} no longer knows of our consumer", connection.node),
+    ))
+}
