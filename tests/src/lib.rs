@@ -1,1 +1,3 @@
 //! What the broker tests share.
+
+pub mod proxy;

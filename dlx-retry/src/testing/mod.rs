@@ -4,9 +4,14 @@
 //! - [`Broker`] is a throwaway RabbitMQ.
 //! - [`TestWorker`] runs a real schedule on it in about a second.
 
+mod broker;
 mod message;
 mod worker;
 
+#[cfg(unix)]
+#[doc(hidden)]
+pub use self::broker::Node;
+pub use self::broker::{Broker, BrokerBuilder, BrokerError};
 pub use self::message::{MessageBuilder, Published, published};
 pub use self::worker::{Report, TestWorker};
 
