@@ -6,7 +6,7 @@ use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::FieldTable;
 use lapin::{Channel, ExchangeKind};
 
-use crate::amqp::{Connection, short};
+use crate::amqp::{Connection, Link, short};
 use crate::topology::{Binding, ExchangePart, QueuePart};
 use crate::{Error, ErrorKind};
 
@@ -14,14 +14,30 @@ use crate::{Error, ErrorKind};
 pub(crate) struct Declarer {
     pub(crate) connection: Arc<Connection>,
     channel: Option<Channel>,
+    /// Set if a refusal may close the whole connection.
+    expendable: Option<Arc<Link>>,
 }
+
+/// Stands in for the text of a refusal that the broker failed to send.
+pub(super) const UNWORDED: &str =
+    "the broker refused, and cannot say why for a name that isn't ASCII";
 
 impl Declarer {
     pub(crate) fn new(connection: Arc<Connection>) -> Self {
         Self {
             connection,
             channel: None,
+            expendable: None,
         }
+    }
+
+    /// For names that aren't ASCII. The broker cuts a refusal's text at 255 characters where AMQP
+    /// allows 255 bytes, and then closes the connection with a bare `INTERNAL_ERROR`.
+    pub(super) async fn expendable(link: &Arc<Link>) -> Result<Self, Error> {
+        Ok(Self {
+            expendable: Some(link.clone()),
+            ..Self::new(link.connection().await?)
+        })
     }
 
     pub(crate) async fn channel(&mut self) -> Result<Channel, Error> {
@@ -49,9 +65,9 @@ impl Declarer {
                 .queue_declare(short(name), options, FieldTable::default())
                 .await
         });
-        found
-            .await
-            .map_err(|error| error.context(format!("cannot find queue '{name}'")))
+        found.await.map_err(|error| {
+            missing_if_unworded(error).context(format!("cannot find queue '{name}'"))
+        })
     }
 
     pub(crate) async fn find_exchange(&mut self, name: &str) -> Result<(), Error> {
@@ -69,9 +85,9 @@ impl Declarer {
                 )
                 .await
         });
-        found
-            .await
-            .map_err(|error| error.context(format!("cannot find exchange '{name}'")))
+        found.await.map_err(|error| {
+            missing_if_unworded(error).context(format!("cannot find exchange '{name}'"))
+        })
     }
 
     pub(super) async fn queue(&mut self, queue: &QueuePart, durable: bool) -> Result<(), Error> {
@@ -171,7 +187,7 @@ impl Declarer {
                 channel.queue_unbind(to, from, key, arguments).await
             }
         });
-        match unbound.await {
+        match unbound.await.map_err(missing_if_unworded) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             other => other.map_err(|error| {
                 error.context(format!("cannot unbind '{destination}' from '{source}'"))
@@ -184,6 +200,24 @@ impl Declarer {
         request: impl FnOnce(Channel) -> F,
     ) -> Result<T, Error> {
         let channel = self.channel().await?;
-        self.connection.request(request(channel)).await
+        match (
+            self.connection.request(request(channel)).await,
+            &self.expendable,
+        ) {
+            (Err(error), Some(link)) if error.message() == "INTERNAL_ERROR" => {
+                self.connection.cut();
+                *self = Self::expendable(link).await?;
+                Err(Error::new(ErrorKind::Conflict, UNWORDED))
+            }
+            (reply, _) => reply,
+        }
+    }
+}
+
+/// Looking and unbinding are refused only for what isn't there.
+fn missing_if_unworded(error: Error) -> Error {
+    match error.message() {
+        UNWORDED => Error::new(ErrorKind::NotFound, "it doesn't exist"),
+        _ => error,
     }
 }

@@ -59,6 +59,8 @@ pub(crate) struct ManagedQueue {
     pub(crate) control: Link,
     pub(crate) publishing: Arc<Link>,
     pub(crate) moves: Sender,
+    /// Opened only for names that aren't ASCII. See `Declarer::expendable`.
+    spare: Arc<Link>,
     access: Access,
     state: Mutex<State>,
     /// One declaration at a time. It holds the time at which the last check of the work queue began.
@@ -89,6 +91,7 @@ impl ManagedQueue {
         Ok(Arc::new(Self {
             metrics: Metrics::new(name),
             control: link("consume"),
+            spare: Arc::new(link("declare")),
             moves: Sender::new(publishing.clone()),
             publishing,
             topology,
@@ -132,7 +135,7 @@ impl ManagedQueue {
         };
         let starting = !self.is_declared();
         let mut setup = Setup {
-            declarer: Declarer::new(connection.clone()),
+            declarer: self.declarer().await?,
             topology: &topology,
             starting,
             repaired: Vec::new(),
@@ -152,6 +155,21 @@ impl ManagedQueue {
         }
         drop(state);
         Ok(connection)
+    }
+
+    async fn declarer(&self) -> Result<Declarer, Error> {
+        let connection = self.control.connection().await?;
+        let exchanges = self.topology.inlets().exchanges;
+        let ascii = exchanges
+            .iter()
+            .map(|exchange| exchange.name.as_str())
+            .chain([self.name(), &connection.node])
+            .all(str::is_ascii);
+        if ascii {
+            Ok(Declarer::new(connection))
+        } else {
+            Declarer::expendable(&self.spare).await
+        }
     }
 
     async fn set_up(&self, setup: &mut Setup<'_>) -> Result<Findings, Error> {
@@ -240,10 +258,10 @@ impl ManagedQueue {
         let Some(queue) = self.topology.work_queue() else {
             return false;
         };
-        let Ok(connection) = self.control.connection().await else {
+        let Ok(mut declarer) = self.declarer().await else {
             return false;
         };
-        let unchanged = Declarer::new(connection).queue(&queue, true).await.is_ok();
+        let unchanged = declarer.queue(&queue, true).await.is_ok();
         if unchanged {
             *checked = Some(began);
         } else {
@@ -261,7 +279,7 @@ impl ManagedQueue {
         }
         let _one_at_a_time = self.declaring.lock().await;
         if !provided() {
-            let declarer = Declarer::new(self.control.connection().await?);
+            let declarer = self.declarer().await?;
             let mut setup = Setup {
                 declarer,
                 topology: &self.topology,
@@ -297,6 +315,10 @@ impl ManagedQueue {
     }
 
     pub(crate) async fn close(&self) {
-        tokio::join!(self.control.close(), self.publishing.close());
+        tokio::join!(
+            self.control.close(),
+            self.publishing.close(),
+            self.spare.close()
+        );
     }
 }

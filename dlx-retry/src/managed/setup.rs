@@ -1,6 +1,6 @@
 //! Brings the broker into line with a topology, at start-up and on every repair.
 
-use super::Declarer;
+use super::declarer::{Declarer, UNWORDED};
 use crate::topology::{Parts, QueuePart, Topology};
 use crate::verdict::Abilities;
 use crate::{Error, ErrorKind};
@@ -198,9 +198,10 @@ impl Setup<'_> {
             if error.kind() == ErrorKind::NotFound {
                 continue;
             }
-            if !error
-                .message()
-                .contains("inequivalent arg 'alternate-exchange'")
+            let other_schedule = ["inequivalent arg 'alternate-exchange'", UNWORDED];
+            if !other_schedule
+                .iter()
+                .any(|text| error.message().contains(text))
             {
                 return Err(error);
             }

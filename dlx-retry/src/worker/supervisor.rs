@@ -124,9 +124,12 @@ impl Supervisor {
                     let Err(error) = session.run().await else {
                         continue;
                     };
-                    if began.elapsed() > STEADY {
-                        failures = 0;
-                    }
+                    // The broker was there a moment ago, so even a flapping link waits under a second.
+                    failures = if began.elapsed() > STEADY {
+                        0
+                    } else {
+                        failures.min(3)
+                    };
                     self.pipeline.queue.metrics.interrupted();
                     self.set(Status::Reconnecting);
                     self.learn_consumer_timeout(&error);
