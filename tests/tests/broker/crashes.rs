@@ -1,0 +1,184 @@
+//! Messages that kill the process, with real processes.
+#![cfg(unix)]
+
+use std::path::PathBuf;
+
+use futures_util::future::join_all;
+use tokio::process::{Child, Command};
+
+use crate::prelude::*;
+
+struct Fleet<'a> {
+    scene: &'a Scene,
+    kind: &'static str,
+    journal: PathBuf,
+    _folder: tempfile::TempDir,
+}
+
+impl<'a> Fleet<'a> {
+    async fn new(scene: &'a Scene, kind: &'static str) -> Self {
+        let queue = match kind {
+            "quorum" => Queue::new(&scene.queue),
+            "classic" => Queue::new(&scene.queue).classic(),
+            _ => {
+                scene
+                    .declare(&scene.queue, table([("x-queue-type", text("quorum"))]))
+                    .await;
+                Queue::existing(&scene.queue)
+            }
+        };
+        scene
+            .start(Calls::default().failing(queue, policy("50ms")))
+            .await
+            .stop()
+            .await;
+        let folder = tempfile::tempdir().unwrap();
+        Self {
+            scene,
+            kind,
+            journal: folder.path().join("journal"),
+            _folder: folder,
+        }
+    }
+
+    fn spawn(&self) -> Child {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_fragile_worker"));
+        command
+            .args([self.scene.broker.url(), &self.scene.queue, self.kind])
+            .arg(&self.journal);
+        command
+            .current_dir(self._folder.path())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap()
+    }
+
+    async fn keep_one_running(&self) {
+        loop {
+            let status = self.spawn().wait().await.unwrap();
+            assert_eq!(status.code(), None, "it should only ever be killed");
+        }
+    }
+
+    fn journal(&self) -> Vec<String> {
+        std::fs::read_to_string(&self.journal)
+            .unwrap_or_default()
+            .lines()
+            .map(String::from)
+            .collect()
+    }
+}
+
+async fn only_the_culprit_is_parked(kind: &'static str, workers: usize) {
+    let scene = Scene::new().await;
+    let fleet = Fleet::new(&scene, kind).await;
+    let mut good = scene.publish_many("before", 40).await;
+    scene.publish("abort").await;
+    good.extend(scene.publish_many("after", 160).await);
+
+    let settled = async {
+        let parked = scene.parked().await;
+        until_true("every good message", || {
+            let journal = fleet.journal();
+            good.iter()
+                .all(|body| journal.contains(&format!("handled {body}")))
+        })
+        .await;
+        parked
+    };
+    let parked = tokio::select! {
+        parked = settled => parked,
+        _ = join_all((0..workers).map(|_| fleet.keep_one_running())) => unreachable!(),
+    };
+    assert_eq!(
+        (&parked.data[..], note(&parked, "reason").as_str()),
+        (&b"abort"[..], "crash")
+    );
+    // A crash in the middle of a move can double a message, the culprit too.
+    while scene.depth(&scene.name("parked")).await > 0 {
+        assert_eq!(scene.parked().await.data, b"abort");
+    }
+}
+
+#[tokio::test]
+async fn with_one_worker_on_a_quorum_queue() {
+    only_the_culprit_is_parked("quorum", 1).await;
+}
+
+#[tokio::test]
+async fn with_five_workers_on_a_quorum_queue() {
+    only_the_culprit_is_parked("quorum", 5).await;
+}
+
+#[tokio::test]
+async fn with_one_worker_on_a_classic_queue() {
+    only_the_culprit_is_parked("classic", 1).await;
+}
+
+#[tokio::test]
+async fn with_five_workers_on_a_classic_queue() {
+    only_the_culprit_is_parked("classic", 5).await;
+}
+
+#[tokio::test]
+async fn with_one_worker_on_someone_elses_quorum_queue() {
+    only_the_culprit_is_parked("existing", 1).await;
+}
+
+#[tokio::test]
+async fn a_message_that_crashes_after_nacked_retries_is_caught_too() {
+    let scene = Scene::new().await;
+    let fleet = Fleet::new(&scene, "quorum").await;
+    let calls = Calls::default();
+    let failing = scene
+        .start(calls.failing(&scene.queue, policy("10ms, 2s")))
+        .await;
+    scene.publish("abort").await;
+    calls.reach(2).await;
+    failing.stop().await;
+
+    let parked = tokio::select! {
+        parked = scene.parked() => parked,
+        () = fleet.keep_one_running() => unreachable!(),
+    };
+    assert_eq!(
+        [note(&parked, "reason"), note(&parked, "attempts")],
+        ["crash", "2"]
+    );
+}
+
+#[tokio::test]
+async fn sigterm_drains_and_a_second_signal_cuts_the_grace_short() {
+    let scene = Scene::new().await;
+    let fleet = Fleet::new(&scene, "quorum").await;
+    let mut worker = fleet.spawn();
+    let id = worker.id().unwrap().to_string();
+    let signal = async |name| {
+        assert!(
+            Command::new("sh")
+                .args(["-c", "kill -s $0 $1", name, &id])
+                .status()
+                .await
+                .unwrap()
+                .success()
+        )
+    };
+    scene.publish("slow").await;
+    until_true("the handler", || fleet.journal() == ["began slow"]).await;
+
+    signal("TERM").await;
+    until_true("the shutdown", || {
+        fleet.journal() == ["began slow", "told to stop"]
+    })
+    .await;
+    assert!(worker.try_wait().unwrap().is_none());
+    signal("INT").await;
+    assert!(
+        tokio::time::timeout(Duration::from_secs(15), worker.wait())
+            .await
+            .unwrap()
+            .unwrap()
+            .success()
+    );
+    scene.reach_depth(&scene.queue, 1).await;
+}

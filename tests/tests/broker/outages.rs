@@ -1,0 +1,108 @@
+//! Pausing while what the handler depends on is down.
+
+use crate::prelude::*;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn ten_thousand_messages_outlast_an_outage_longer_than_the_schedule() {
+    let (scene, calls, handled) = (Scene::new().await, Calls::default(), Calls::default());
+    let down = Arc::new(AtomicBool::new(true));
+    let (database_down, noted) = (down.clone(), handled.clone());
+    let consumer = calls.consumer(&scene.queue, policy("50ms, 100ms, 200ms"), move |message| {
+        let down = database_down.load(SeqCst);
+        if !down {
+            noted.note(&message);
+        }
+        async move {
+            ensure!(!down, "the database is down");
+            Ok(())
+        }
+    });
+    let worker = scene
+        .start(consumer.pause_on_outage(5).concurrency(64))
+        .await;
+    let bodies = scene.publish_many("order", 10_000).await;
+
+    scene.logged("paused").await;
+    // Two rounds of probes, which take several times the whole schedule.
+    calls.reach(calls.count() + 10).await;
+    assert_eq!(
+        (worker.health.consumers()[0].1, worker.health.is_ready()),
+        (Status::Paused, false)
+    );
+    let idle = || async {
+        scene
+            .inspect(&scene.queue)
+            .await
+            .filter(|queue| (queue.message_count(), queue.consumer_count()) == (10_000, 0))
+    };
+    until("every message to be back in the queue", idle).await;
+    assert!(
+        calls.count() < 200,
+        "{} calls during the outage",
+        calls.count()
+    );
+
+    down.store(false, SeqCst);
+    handled.reach(10_000).await;
+    scene.finish(worker).await;
+    assert!(sorted(handled.bodies()) == sorted(bodies));
+}
+
+#[tokio::test]
+async fn one_bad_message_never_pauses_the_consumer() {
+    let scene = Scene::new().await;
+    let consumer = Calls::default()
+        .failing(&scene.queue, quick().retries(6))
+        .pause_on_outage(2);
+    let report = TestWorker::start(scene.broker.url(), consumer)
+        .await
+        .unwrap()
+        .send("bad")
+        .await
+        .unwrap();
+    assert_eq!(
+        (report.outcome, report.attempts),
+        (Outcome::Parked(Reason::Exhausted), 7)
+    );
+    assert_eq!(scene.logs("paused").len(), 0);
+}
+
+#[tokio::test]
+async fn bad_messages_at_the_head_do_not_keep_it_paused() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let consumer = calls
+        .failing(&scene.queue, policy("1h"))
+        .concurrency(1)
+        .pause_on_outage(2);
+    let worker = scene.start(consumer).await;
+    scene.publish_many("bad", 3).await;
+    scene.logged("paused").await;
+    scene.publish("good").await;
+    scene.logged("a message succeeded").await;
+    worker.stop().await;
+    assert_eq!(calls.of("good").count(), 1);
+}
+
+#[tokio::test]
+async fn a_bad_message_left_alone_after_an_outage_spends_its_retries() {
+    let scene = Scene::new().await;
+    let consumer = Calls::default().consumer(
+        &scene.queue,
+        policy("10s").retries(2),
+        |message| async move {
+            ensure!(message.body() == "first", "declined");
+            Err(Failure::retry_after(Duration::from_secs(7200), "much later").into())
+        },
+    );
+    let worker = TestWorker::start(scene.broker.url(), consumer.pause_on_outage(2))
+        .await
+        .unwrap();
+    scene.publish("first").await;
+    scene.logged("much later").await;
+
+    assert_eq!(
+        worker.send("bad").await.unwrap().outcome,
+        Outcome::Parked(Reason::Exhausted)
+    );
+    scene.logged("the queue is empty").await;
+}

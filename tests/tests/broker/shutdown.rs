@@ -1,0 +1,121 @@
+//! Shutting down drains, and costs no message an attempt.
+
+use crate::prelude::*;
+
+#[tokio::test]
+async fn running_handlers_finish_and_waiting_deliveries_go_back() {
+    let scene = Scene::new().await;
+    let (calls, gate) = (Calls::default(), Arc::new(Semaphore::new(0)));
+    let held = gate.clone();
+    let consumer = calls.consumer(&scene.queue, quick(), move |_| {
+        let held = held.clone();
+        async move { Ok(held.acquire().await.map(drop)?) }
+    });
+    let worker = scene.start(consumer.concurrency(2).prefetch(10)).await;
+    scene.publish_many("order", 10).await;
+    calls.reach(2).await;
+    scene.reach_depth(&scene.queue, 0).await;
+
+    let health = worker.health.clone();
+    let stopping = tokio::spawn(worker.stop());
+    scene.reach_depth(&scene.queue, 8).await;
+    assert!(health.is_live() && !health.is_ready() && !stopping.is_finished());
+    gate.add_permits(2);
+    stopping.await.unwrap();
+    assert_eq!((calls.count(), scene.depth(&scene.queue).await), (2, 8));
+    assert_eq!(
+        (health.is_live(), health.consumers()[0].1),
+        (false, Status::Stopped)
+    );
+}
+
+#[tokio::test]
+async fn a_job_that_outlasts_many_deploys_is_never_charged_or_suspected() {
+    let scene = Scene::new().await;
+    for queue in both_paths(&scene) {
+        let calls = Calls::default();
+        for deploy in 1..=7 {
+            let consumer = calls.consumer(queue.clone(), quick(), |_| std::future::pending());
+            let worker =
+                Running::ready(scene.worker().shutdown_grace(ms(20)).consume(consumer)).await;
+            if deploy == 1 {
+                scene
+                    .publish_to("", queue.name(), b"slow", BasicProperties::default())
+                    .await;
+            }
+            calls.reach(deploy).await;
+            worker.stop().await;
+        }
+        assert_eq!(calls.attempts(), [1; 7]);
+        scene.reach_depth(queue.name(), 1).await;
+    }
+    assert_eq!(scene.logs("run alone").len(), 0);
+}
+
+#[tokio::test]
+async fn a_handler_that_stops_on_cancellation_is_not_charged() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let consumer = calls.consumer(&scene.queue, quick().retries(0), |message| async move {
+        message.extract::<Cancellation>().unwrap().cancelled().await;
+        bail!("stopped early")
+    });
+    let worker = Running::ready(
+        scene
+            .worker()
+            .shutdown_grace(Duration::MAX)
+            .consume(consumer),
+    )
+    .await;
+    scene.publish("slow").await;
+    calls.reach(1).await;
+    worker.stop().await;
+    scene.reach_depth(&scene.queue, 1).await;
+    assert_eq!(scene.depth(&scene.name("parked")).await, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rolling_restarts_under_load_handle_every_message_once() {
+    let scene = Scene::new().await;
+    for queue in both_paths(&scene) {
+        let calls = Calls::default();
+        let consumer = || {
+            let handler = |_| async {
+                tokio::time::sleep(ms(20)).await;
+                Ok(())
+            };
+            calls
+                .consumer(queue.clone(), quick(), handler)
+                .concurrency(4)
+                .prefetch(20)
+        };
+        let mut old = scene.start(consumer()).await;
+        let mut bodies = Vec::new();
+        for restart in 0..25 {
+            for number in 0..30 {
+                bodies.push(format!("{restart} {number}"));
+            }
+            let new = scene.start(consumer()).await;
+            let sends = bodies[restart * 30..].iter().map(|body| {
+                scene.publish_to(
+                    "",
+                    queue.name(),
+                    body.as_bytes(),
+                    BasicProperties::default(),
+                )
+            });
+            futures_util::future::join_all(sends).await;
+            std::mem::replace(&mut old, new).stop().await;
+        }
+        calls.reach(bodies.len()).await;
+        old.stop().await;
+        assert_eq!(sorted(calls.bodies()), sorted(bodies));
+        assert_eq!(
+            [
+                scene.depth(queue.name()).await,
+                scene.depth(&parking_lot(&queue)).await
+            ],
+            [0, 0]
+        );
+    }
+    assert_eq!(scene.logs("run alone").len(), 0);
+}
