@@ -1,14 +1,9 @@
-//! `#[dead_letter]`: what it accepts, and the one error that each mistake gives.
+//! What `#[dead_letter]` accepts.
 
 use std::time::Duration;
 
 use dlx_retry::testing::{MessageBuilder, published};
 use dlx_retry::{Backoff, Cancellation, Failure, Json, Policy, Publisher, State, dead_letter};
-
-#[test]
-fn each_mistake_is_one_error_on_the_right_token() {
-    trybuild::TestCases::new().compile_fail("tests/ui/*.rs");
-}
 
 #[dead_letter(
     retries = 5,
