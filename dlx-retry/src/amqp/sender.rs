@@ -60,7 +60,19 @@ impl Sender {
                     "an exchange or routing key is at most 255 bytes, with no NUL",
                 ));
             }
-            self.outlet(exchange).await?.send(publish).await
+            let outlet = self.outlet(exchange).await?;
+            let sent = outlet.send(publish).await;
+            // A quorum queue can go on refusing one channel after it has room again.
+            if sent
+                .as_ref()
+                .is_err_and(|error| error.kind() == ErrorKind::Refused)
+            {
+                self.channels
+                    .lock()
+                    .await
+                    .retain(|_, kept| !Arc::ptr_eq(kept, &outlet));
+            }
+            sent
         };
         sent.await.map_err(|error| {
             error.context(format!(

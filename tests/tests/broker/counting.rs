@@ -203,7 +203,14 @@ async fn garbage_in_the_counting_headers_still_ends_in_the_parking_lot() {
             ]
             .map(|name| (name, value.clone())),
         );
-        headers.push(("x-death", death(&scene.queue, value.clone())));
+        // 3.13 takes a publisher's count as its own, and then fails to deliver one that isn't an integer.
+        let integer = !matches!(
+            value,
+            AMQPValue::LongString(_) | AMQPValue::Void | AMQPValue::Double(_)
+        );
+        if integer || !scene.broker.version().starts_with("3.13.") {
+            headers.push(("x-death", death(&scene.queue, value.clone())));
+        }
         // Straight to the queue, and through our own exchange, where the headers are believed.
         for exchange in [String::new(), scene.name("move")] {
             for header in &headers {

@@ -41,7 +41,10 @@ pub(super) const FILE_VARIABLES: [(&str, &str); 3] = [
 pub(super) const ERLANG_FLAGS: &str = "+sbwt none +sbwtdcpu none +sbwtdio none +stbt u";
 
 const SHORT_TIMERS: &str =
-    "{dead_letter_worker_publisher_confirm_timeout, 5000}, {channel_tick_interval, 500}";
+    "{dead_letter_worker_publisher_confirm_timeout, 5000}, {channel_tick_interval, 500}, ";
+
+/// 3.10 can take the limit for 1024, and then stops accepting connections at 300 quorum queues.
+const FILE_HANDLES: &str = "{file_handles_high_watermark, 16000}";
 
 impl BrokerBuilder {
     /// Appends lines to `rabbitmq.conf`. `{NAME}` stands for the path of the
@@ -114,7 +117,7 @@ impl BrokerBuilder {
         }
 
         let timers = if self.stock_timers { "" } else { SHORT_TIMERS };
-        let advanced = format!("[{{rabbit, [{timers}]}}].\n");
+        let advanced = format!("[{{rabbit, [{timers}{FILE_HANDLES}]}}].\n");
         let plugins = "[rabbitmq_management].\n".to_owned();
         for ((_, name), text) in FILE_VARIABLES.iter().zip([config, advanced, plugins]) {
             files.push(((*name).to_owned(), text.into_bytes()));

@@ -235,8 +235,10 @@ impl Node {
             .append(true)
             .open(self.dir.join("log"));
         let log = log.cannot("open the node's log")?;
+        // The usual limit of 1024 open files is too low for a broker that a whole suite shares.
+        let script = r#"ulimit -Sn 16384; echo $$ >"$0.group" && exec "$1""#;
         Program::new("/bin/sh")
-            .args(["-c", r#"echo $$ >"$0.group" && exec "$1""#, role])
+            .args(["-c", script, role])
             .args([program])
             .only_env(&self.env)
             .command()
