@@ -184,9 +184,44 @@ pub(crate) fn describe(error: &BoxError) -> String {
     line
 }
 
+/// Takes the text of any JSON error out of `line`, since it quotes the values that it rejects.
+pub(crate) fn without_json(error: &BoxError, line: String) -> String {
+    let marked =
+        chain(error).filter_map(|error| error.downcast_ref::<Mark>()?.error.downcast_ref());
+    let plain = chain(error).filter_map(|error| error.downcast_ref::<serde_json::Error>());
+    plain
+        .chain(marked)
+        .filter(|json| json.is_data())
+        .fold(line, |line, json| {
+            let place = format!(
+                "unexpected JSON at line {} column {}",
+                json.line(),
+                json.column()
+            );
+            line.replace(&json.to_string(), &place)
+        })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_json_error_is_logged_without_the_value_that_it_quotes() {
+        let json = || serde_json::from_str::<u32>(r#""4111""#).unwrap_err();
+        let errors: [BoxError; 3] = [
+            json().into(),
+            Failure::discard(json()).into(),
+            boxed(anyhow::Error::from(json()).context("reading")),
+        ];
+        for error in errors {
+            let logged = without_json(&error, describe(&error));
+            assert!(
+                logged.ends_with("unexpected JSON at line 1 column 6") && !logged.contains("4111"),
+                "{logged}"
+            );
+        }
+    }
 
     #[test]
     fn a_failure_is_found_however_it_is_wrapped() {

@@ -1,4 +1,52 @@
-//! Retries with backoff and a parking lot for RabbitMQ consumers.
+//! Retries with backoff and a parking lot for RabbitMQ consumers, from one attribute.
+//!
+//! ```no_run
+//! use dlx_retry::{Json, Worker, dead_letter};
+//!
+//! #[dead_letter(retries = 3, backoff = "5s,30s,5m")]
+//! async fn charge(Json(cents): Json<u64>) -> anyhow::Result<()> {
+//!     anyhow::ensure!(cents < 100_000, "the bank declined");
+//!     Ok(())
+//! }
+//!
+//! #[tokio::main]
+//! async fn main() -> anyhow::Result<()> {
+//!     Worker::new("amqp://localhost:5672/%2f")
+//!         .consume(charge::on("orders"))
+//!         .run()
+//!         .await?;
+//!     Ok(())
+//! }
+//! ```
+//!
+//! A message that fails is tried again after 5 seconds, 30 seconds and 5 minutes, and then sits in
+//! `orders.parked` with its error. The broker does the waiting, and needs no plugin.
+//!
+//! Delivery is at least once: a fault may repeat an attempt, so handlers must be idempotent.
+//! Retrying reorders messages.
+//!
+//! | to | see |
+//! |---|---|
+//! | set retries, delays and timeouts | [`macro@dead_letter`], or [`Policy`] at run time |
+//! | take arguments | [`Json`], [`Message`], [`Attempt`], [`State`], [`Publisher`], [`Cancellation`], [`FromMessage`] |
+//! | park at once, choose a delay, postpone or discard | [`Failure`] |
+//! | bind, limit or adopt a queue | [`Queue`] |
+//! | add layers, hooks or an outage pause | [`Consumer`] |
+//! | connect, fail over, check health and shut down | [`Worker`], [`Address`] |
+//! | keep a lapin loop of your own | [`DeadLetterLayer`] |
+//! | inspect and replay parked messages | `ParkingLot`, or the `dlx` command |
+//! | read `x-death` | [`Death`] |
+//!
+//! # Features
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `rustls` (default) | `amqps://` with rustls, ring and the system's certificates |
+//! | `native-tls` | `amqps://` with the platform's TLS instead |
+//! | `metrics` | counters and histograms through the `metrics` facade |
+//! | `opentelemetry` | a link from each attempt's span to the publisher's |
+//! | `backoff` | `Policy::from_backoff`. Off by default, since that crate is flagged unmaintained. |
+//! | `testing` | the `testing` module: a message builder, a throwaway broker and a sped-up worker |
 
 #![warn(missing_docs, missing_debug_implementations)]
 

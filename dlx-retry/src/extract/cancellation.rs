@@ -7,10 +7,11 @@ use crate::{FromMessage, Message};
 /// Tells a long job to stop, so that it doesn't run beside its own retry.
 ///
 /// It fires when the attempt times out, the worker begins to shut down, or the channel is lost.
-/// After a timeout, a handler that takes it has five more seconds before it is dropped.
+/// After a timeout, a handler that takes it has five more seconds before it is dropped, and the
+/// attempt has failed whatever it returns.
 ///
-/// Return an error when you stop early, since `Ok` acks the message. During a shutdown that error
-/// costs no attempt.
+/// Return an error when you stop early. During a shutdown `Ok` acks the message, and an error costs
+/// no attempt.
 ///
 /// ```
 /// use dlx_retry::{Cancellation, dead_letter};

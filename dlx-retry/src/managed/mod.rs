@@ -5,6 +5,7 @@ mod setup;
 mod trouble;
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 pub(crate) use self::declarer::Declarer;
-use self::setup::{Findings, Setup};
+use self::setup::{Findings, Refusals, Setup};
 pub(crate) use self::trouble::Trouble;
 use crate::amqp::{AddressSource, Connection, Link, Publish, Sender, Version};
 use crate::schedule::Holding;
@@ -66,6 +67,7 @@ pub(crate) struct ManagedQueue {
     /// One declaration at a time. It holds the time at which the last check of the work queue began.
     declaring: tokio::sync::Mutex<Option<Instant>>,
     repair_wanted: Notify,
+    seen_old_broker: AtomicBool,
 }
 
 #[derive(Default)]
@@ -73,6 +75,7 @@ struct State {
     /// `None` until the first declaration.
     findings: Option<Findings>,
     frame_max: usize,
+    refusals: Refusals,
     /// The holding queues that were added for handlers' chosen delays.
     chosen: BTreeSet<Holding>,
 }
@@ -100,6 +103,7 @@ impl ManagedQueue {
             state: Mutex::default(),
             declaring: tokio::sync::Mutex::default(),
             repair_wanted: Notify::new(),
+            seen_old_broker: AtomicBool::new(false),
         }))
     }
 
@@ -125,9 +129,15 @@ impl ManagedQueue {
 
     /// Declares or repairs everything, and gives the connection on which it did.
     pub(crate) async fn ensure(&self) -> Result<Arc<Connection>, Error> {
+        self.declare_all(false).await
+    }
+
+    async fn declare_all(&self, periodic: bool) -> Result<Arc<Connection>, Error> {
         let connection = self.control.connection().await?;
         let _one_at_a_time = self.declaring.lock().await;
-        let old_broker = connection.version() < FIRST_WITH_LADDER;
+        // It stays old for life: after an upgrade, the feature flags that we cannot see are still off.
+        let old = connection.version() < FIRST_WITH_LADDER;
+        let old_broker = self.seen_old_broker.fetch_or(old, Ordering::Relaxed) || old;
         let topology = if old_broker {
             self.topology.clone().before_3_13_3()
         } else {
@@ -139,6 +149,12 @@ impl ManagedQueue {
             topology: &topology,
             starting,
             repaired: Vec::new(),
+            periodic,
+            refusals: if periodic {
+                lock(&self.state).refusals.clone()
+            } else {
+                Refusals::new()
+            },
         };
         let findings = self.set_up(&mut setup).await;
         if !setup.repaired.is_empty() {
@@ -149,6 +165,7 @@ impl ManagedQueue {
 
         let mut state = lock(&self.state);
         state.frame_max = connection.frame_max();
+        state.refusals = setup.refusals;
         if state.findings.as_ref() != Some(&findings) {
             self.announce(&findings, connection.version());
             state.findings = Some(findings);
@@ -284,7 +301,9 @@ impl ManagedQueue {
                 declarer,
                 topology: &self.topology,
                 starting: true,
+                periodic: false,
                 repaired: Vec::new(),
+                refusals: Refusals::new(),
             };
             Box::pin(setup.parts(&self.topology.holding(holding))).await?;
             lock(&self.state).chosen.insert(holding);
@@ -304,7 +323,7 @@ impl ManagedQueue {
             if !self.is_declared() {
                 continue;
             }
-            match Box::pin(self.ensure()).await {
+            match Box::pin(self.declare_all(true)).await {
                 Ok(_) => trouble.over(),
                 // Whoever consumes reports an unreachable broker.
                 Err(error) if error.is_transient() => {}

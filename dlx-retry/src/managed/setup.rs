@@ -1,7 +1,9 @@
 //! Brings the broker into line with a topology, at start-up and on every repair.
 
+use std::collections::HashMap;
+
 use super::declarer::{Declarer, UNWORDED};
-use crate::topology::{Parts, QueuePart, Topology};
+use crate::topology::{ExchangePart, Parts, QueuePart, Topology};
 use crate::verdict::Abilities;
 use crate::{Error, ErrorKind};
 
@@ -23,8 +25,21 @@ pub(super) struct Setup<'a> {
     pub(super) topology: &'a Topology,
     /// A start puts its schedule in force. A repair leaves the one that is.
     pub(super) starting: bool,
+    /// A periodic repair takes on trust what the last connection checked.
+    pub(super) periodic: bool,
     /// The queues and exchanges that a repair found missing.
     pub(super) repaired: Vec<String>,
+    pub(super) refusals: Refusals,
+}
+
+/// What the broker has refused to declare. Each refusal is an error in its log and in lapin's, so
+/// a periodic repair doesn't ask again while the piece is still there.
+pub(super) type Refusals = HashMap<Piece, Error>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Piece {
+    Queue(String),
+    Exchange(String),
 }
 
 impl Setup<'_> {
@@ -75,9 +90,13 @@ impl Setup<'_> {
         // Before the work queue, which may dead-letter from its first moment.
         self.parts(&topology.base()).await?;
         let foreign_exchange = conflict(self.parts(&topology.dead_letters()).await)?;
-        if self.starting && foreign_exchange.is_none() {
+        if foreign_exchange.is_none() {
             for binding in topology.outdated_bindings() {
                 self.declarer.unbind(&binding).await?;
+            }
+            // Again, since a worker with other settings may just have unbound ours.
+            for binding in topology.dead_letters().bindings {
+                self.declarer.bind(&binding).await?;
             }
         }
         let difference = match &work_queue {
@@ -109,12 +128,10 @@ impl Setup<'_> {
 
     pub(super) async fn parts(&mut self, parts: &Parts) -> Result<(), Error> {
         for exchange in &parts.exchanges {
-            self.note_if_missing(&exchange.name, true).await?;
-            self.declarer.exchange(exchange).await?;
+            self.exchange(exchange).await?;
         }
         for queue in &parts.queues {
-            self.note_if_missing(&queue.name, false).await?;
-            self.declarer.queue(queue, true).await?;
+            self.queue(queue).await?;
         }
         for binding in &parts.bindings {
             self.declarer.bind(binding).await?;
@@ -122,26 +139,63 @@ impl Setup<'_> {
         Ok(())
     }
 
-    async fn note_if_missing(&mut self, name: &str, exchange: bool) -> Result<(), Error> {
-        let found = match (self.starting, exchange) {
-            (true, _) => Ok(()),
-            (false, true) => self.declarer.find_exchange(name).await,
-            (false, false) => self.declarer.find_queue(name).await.map(drop),
-        };
-        match found {
-            Err(error) if error.kind() == ErrorKind::NotFound => self.repaired.push(name.into()),
-            other => other?,
+    async fn exchange(&mut self, exchange: &ExchangePart) -> Result<(), Error> {
+        let piece = Piece::Exchange(exchange.name.clone());
+        // The pointer's argument says which schedule is in force.
+        if self.look_for(&piece).await? && exchange.name != self.topology.names.pointer {
+            return Ok(());
         }
-        Ok(())
+        let declared = self.declarer.exchange(exchange).await;
+        self.note_refusal(piece, declared)
+    }
+
+    async fn queue(&mut self, queue: &QueuePart) -> Result<(), Error> {
+        let piece = Piece::Queue(queue.name.clone());
+        // The work queue's arguments decide whether a nack is safe.
+        if self.look_for(&piece).await? && queue.name != self.topology.names.work {
+            return Ok(());
+        }
+        let declared = self.declarer.queue(queue, true).await;
+        self.note_refusal(piece, declared)
+    }
+
+    /// In a repair: notes the piece if it is missing, and otherwise repeats an earlier refusal.
+    /// Gives `true` if it can be taken as it stands.
+    async fn look_for(&mut self, piece: &Piece) -> Result<bool, Error> {
+        let (name, found) = match piece {
+            _ if self.starting => return Ok(false),
+            Piece::Exchange(name) => (name, self.declarer.find_exchange(name).await),
+            Piece::Queue(name) => (name, self.declarer.find_queue(name).await.map(drop)),
+        };
+        match &found {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.repaired.push(name.clone());
+                self.refusals.remove(piece);
+                Ok(false)
+            }
+            Err(error) if error.kind() != ErrorKind::Permission => Err(error.clone()),
+            _ => self
+                .refusals
+                .get(piece)
+                .cloned()
+                .map_or(Ok(self.periodic && found.is_ok()), Err),
+        }
+    }
+
+    fn note_refusal(&mut self, piece: Piece, declared: Result<(), Error>) -> Result<(), Error> {
+        declared.inspect_err(|error| {
+            if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::Permission) {
+                self.refusals.insert(piece, error.clone());
+            }
+        })
     }
 
     /// Gives the broker's account of the difference, if the queue exists with other arguments.
     async fn work_queue(&mut self, queue: &QueuePart) -> Result<Option<String>, Error> {
-        self.note_if_missing(&queue.name, false).await?;
-        let difference = conflict(self.declarer.queue(queue, true).await)?;
+        let difference = conflict(self.queue(queue).await)?;
         // The broker names only the first difference, and durability comes before auto-delete.
         let next = match &difference {
-            Some(text) if text.contains("arg 'durable'") => {
+            Some(text) if self.starting && text.contains("arg 'durable'") => {
                 self.declarer.queue(queue, false).await.err()
             }
             _ => None,
@@ -164,8 +218,7 @@ impl Setup<'_> {
     async fn inlets(&mut self) -> Result<(), Error> {
         let inlets = self.topology.inlets();
         for exchange in &inlets.exchanges {
-            self.note_if_missing(&exchange.name, true).await?;
-            match self.declarer.exchange(exchange).await {
+            match self.exchange(exchange).await {
                 // It is the user's, and serves as it is.
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
                 Err(error) if error.kind() == ErrorKind::Permission => {
@@ -191,7 +244,9 @@ impl Setup<'_> {
     async fn pointer(&mut self) -> Result<(), Error> {
         let parts = self.topology.pointer();
         let (pointer, binding) = (&parts.exchanges[0], &parts.bindings[0]);
+        let piece = Piece::Exchange(pointer.name.clone());
         for _ in 0..SWAP_TRIES {
+            let remembered = self.refusals.contains_key(&piece);
             let Err(error) = self.parts(&parts).await else {
                 return Ok(());
             };
@@ -210,6 +265,11 @@ impl Setup<'_> {
                     Err(error) if error.kind() == ErrorKind::NotFound => continue,
                     bound => return bound,
                 }
+            }
+            self.refusals.remove(&piece);
+            if remembered {
+                // A third schedule may have come since.
+                continue;
             }
             // Unbound first, so that nacks in the gap come straight back and don't go unrouted.
             self.declarer.unbind(binding).await?;
@@ -236,7 +296,7 @@ impl Setup<'_> {
         };
         let names = &self.topology.names;
         for exchange in [names.steps(fingerprint), names.first(fingerprint)] {
-            self.note_if_missing(&exchange, true).await?;
+            self.look_for(&Piece::Exchange(exchange.clone())).await?;
             if self.repaired.contains(&exchange) {
                 return Ok(false);
             }

@@ -15,7 +15,7 @@ use tower::{BoxError, Service, ServiceExt};
 use tracing::{Instrument, Span};
 
 use super::{Job, Pipeline};
-use crate::failure::{Decision, decision_in, describe};
+use crate::failure::{Decision, Wish, decision_in, describe, without_json};
 use crate::record::copy::MAX_ERROR;
 use crate::text::printable;
 use crate::{Error, ErrorKind, Failure};
@@ -38,6 +38,8 @@ pub(crate) struct Fault {
     pub(crate) decision: Decision,
     /// One printable line.
     pub(crate) text: String,
+    /// The same without what may quote the body.
+    pub(super) logged: String,
 }
 
 impl Pipeline {
@@ -51,6 +53,7 @@ impl Pipeline {
         let call = async {
             let mut service = self.service.lock().await;
             service.ready().await.map_err(unready)?;
+            job.ran.store(true, Ordering::Relaxed);
             Ok(span.in_scope(|| service.call(job.message.clone())))
         };
         let called = job
@@ -101,7 +104,7 @@ impl Pipeline {
             // A handler that has lost its channel runs on: stopping it midway could do more harm.
             let warn = async {
                 tokio::select! {
-                    () = job.lost() => self.pardon(job, true),
+                    () = job.lost() => self.pardon(job),
                     () = job.line.shutdown.cancelled() => {}
                 }
                 job.message.cancel();
@@ -130,9 +133,15 @@ impl Pipeline {
         // Classifiers and `Display` are the user's code too.
         let read = |error| {
             let error = job.message.context().classify(error);
+            let (decision, text) = (decision_in(&error).unwrap_or_default(), describe(&error));
+            let logged = match decision.wish {
+                Wish::Undecodable => "the body cannot be decoded; the parked copy says why".into(),
+                _ => printable(&without_json(&error, text.clone()), MAX_ERROR),
+            };
             Fault {
-                decision: decision_in(&error).unwrap_or_default(),
-                text: printable(&describe(&error), MAX_ERROR),
+                decision,
+                text: printable(&text, MAX_ERROR),
+                logged,
             }
         };
         std::panic::catch_unwind(AssertUnwindSafe(|| read(error)))

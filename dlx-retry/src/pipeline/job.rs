@@ -62,6 +62,8 @@ pub(crate) struct Job {
     pub(super) line: Arc<Line>,
     pub(super) acker: Acker,
     pub(super) tag: u64,
+    /// Whether the handler has been called.
+    pub(super) ran: AtomicBool,
     pub(super) pardoned: AtomicBool,
 }
 

@@ -1,6 +1,7 @@
 //! Takes a delivery from its arrival to its settlement. The layer and the worker both run on this.
 
 mod attempt;
+mod fetcher;
 mod job;
 mod mover;
 mod outage;
@@ -14,7 +15,10 @@ use std::time::{Duration, SystemTime};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use lapin::message::Delivery;
-use tokio::sync::{OwnedSemaphorePermit, RwLock, RwLockReadGuard, Semaphore, SetOnce};
+use tokio::sync::{
+    Notify, OwnedRwLockWriteGuard, OwnedSemaphorePermit, RwLock, RwLockReadGuard, Semaphore,
+    SetOnce,
+};
 use tokio::time::Instant;
 use tower::util::BoxService;
 use tower::{BoxError, Service, ServiceExt};
@@ -22,10 +26,10 @@ use tracing::{Instrument, Span, debug, warn};
 
 pub(crate) use self::attempt::Fault;
 use self::attempt::{Ending, unready};
+pub(crate) use self::fetcher::Fetcher;
 pub(crate) use self::job::{Batch, Job, Line, Settlement, Source};
 pub(crate) use self::outage::Outage;
 use self::pardons::Pardons;
-pub(crate) use self::side_queues::Fetcher;
 use crate::amqp::Sender;
 use crate::context::Context;
 use crate::extract::Outbox;
@@ -45,7 +49,13 @@ pub(crate) type Observer = Arc<dyn Fn(&Message, Outcome, Option<&Fault>) + Send 
 
 /// Handlers hold it shared, and a suspect holds it alone. A worker has one for all its consumers.
 pub(crate) type Gate = Arc<RwLock<()>>;
-type Turn<'a> = Option<RwLockReadGuard<'a, ()>>;
+
+/// A hold on the gate.
+#[derive(Default)]
+struct Turn<'a> {
+    _shared: Option<RwLockReadGuard<'a, ()>>,
+    _alone: Option<OwnedRwLockWriteGuard<()>>,
+}
 
 #[derive(Clone)]
 pub(crate) struct Settings {
@@ -78,6 +88,8 @@ pub(crate) enum Pass {
     InLine(BoxFuture<'static, Option<OwnedSemaphorePermit>>),
     /// Holds the layer's `poll_ready` back until the inner service has been called.
     Ticket(OwnedSemaphorePermit),
+    /// A suspect's hold on the gate.
+    Alone(OwnedRwLockWriteGuard<()>),
 }
 
 impl Pass {
@@ -108,6 +120,8 @@ pub(crate) struct Pipeline {
     pub(crate) outage: Option<Outage>,
     /// Set once the service has failed in `poll_ready`.
     pub(crate) broken: SetOnce<Error>,
+    /// Wakes whoever would rather not wait for a stuck move.
+    pub(crate) move_waits: Notify,
     settings: Settings,
     service: tokio::sync::Mutex<Inner>,
     context: Arc<Context>,
@@ -132,6 +146,7 @@ impl Pipeline {
         Self {
             outage: settings.outage_threshold.map(Outage::new),
             broken: SetOnce::new(),
+            move_waits: Notify::new(),
             service: service.into(),
             context: Arc::new(context),
             pardons: Mutex::default(),
@@ -200,6 +215,7 @@ impl Pipeline {
             line: line.clone(),
             acker,
             tag,
+            ran: AtomicBool::new(false),
             pardoned: AtomicBool::new(false),
         };
         job.triage = if source == Source::Forward {
@@ -223,7 +239,7 @@ impl Pipeline {
         let mut fault = None;
         let outcome = self.settle(&job, pass, &mut fault).await;
         if outcome == Ok(Outcome::Abandoned) {
-            self.pardon(&job, false);
+            self.pardon(&job);
         }
         if let (Some(observe), Ok(outcome)) = (&self.settings.observer, &outcome) {
             observe(&job.message, *outcome, fault.as_ref());
@@ -239,11 +255,14 @@ impl Pipeline {
         noted: &mut Option<Fault>,
     ) -> Result<Outcome, Error> {
         if let Some(plan) = job.triage {
-            pass.take_if(|pass| matches!(pass, Pass::Ticket(_)));
+            // Only a place in line is of use later, should the move fall through.
+            pass.take_if(|pass| !matches!(pass, Pass::InLine(_)));
             // It holds off a suspect, whose crash would double the message, but never waits for one.
-            if let Some(outcome) =
-                Box::pin(self.make_move(job, plan, None, self.gate.try_read().ok())).await
-            {
+            let turn = Turn {
+                _shared: self.gate.try_read().ok(),
+                _alone: None,
+            };
+            if let Some(outcome) = Box::pin(self.make_move(job, plan, None, turn)).await {
                 return Ok(outcome);
             }
         }
@@ -252,12 +271,21 @@ impl Pipeline {
                 Some(Pass::Slot(slot)) => (Some(slot), None),
                 Some(Pass::InLine(line)) => (line.await, None),
                 Some(Pass::Ticket(ticket)) => (None, Some(ticket)),
+                Some(Pass::Alone(alone)) => {
+                    return (
+                        None,
+                        None,
+                        Turn {
+                            _shared: None,
+                            _alone: Some(alone),
+                        },
+                    );
+                }
                 None => (None, None),
             };
-            let turn = if job.source == Source::Suspects {
-                None
-            } else {
-                Some(self.gate.read().await)
+            let turn = Turn {
+                _shared: Some(self.gate.read().await),
+                _alone: None,
             };
             (slot, ticket, turn)
         });
@@ -293,7 +321,7 @@ impl Pipeline {
     async fn fail(&self, job: &Job, fault: &Fault, turn: Turn<'_>) -> Outcome {
         let (queue, message) = (self.queue.name(), &job.message);
         let (wish, kind) = (fault.decision.wish, fault.decision.kind);
-        let error = loggable(&fault.text, wish == Wish::Undecodable);
+        let error = fault.logged.as_str();
         match wish {
             Wish::Discard => {
                 self.queue.metrics.discarded(kind);
@@ -363,7 +391,7 @@ impl Pipeline {
 
     async fn hand_back(&self, job: &Job) -> Outcome {
         let moved = match self.case(job).hand_back() {
-            Some(plan) => self.make_move(job, plan, None, None).await,
+            Some(plan) => self.make_move(job, plan, None, Turn::default()).await,
             None => None,
         };
         match moved {
@@ -373,14 +401,14 @@ impl Pipeline {
     }
 
     async fn requeue(&self, job: &Job) -> Outcome {
-        self.pardon(job, false);
+        self.pardon(job);
         job.settled(Settlement::Requeue, Outcome::Requeued).await
     }
 
-    fn pardon(&self, job: &Job, running: bool) {
+    fn pardon(&self, job: &Job) {
         if !job.pardoned.swap(true, Ordering::Relaxed) {
             let fingerprint = job.message.fingerprint();
-            lock(&self.pardons).grant(fingerprint, running);
+            lock(&self.pardons).grant(fingerprint, job.ran.load(Ordering::Relaxed));
         }
     }
 
@@ -403,15 +431,6 @@ impl Job {
         } else {
             Outcome::Abandoned
         }
-    }
-}
-
-/// A decoder's error may quote the body.
-fn loggable(error: &str, undecodable: bool) -> &str {
-    if undecodable {
-        "the body cannot be decoded; the parked copy says why"
-    } else {
-        error
     }
 }
 

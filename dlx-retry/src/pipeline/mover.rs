@@ -40,22 +40,21 @@ impl Pipeline {
         job: &Job,
         mut plan: Move,
         fault: Option<&Fault>,
-        turn: Turn<'_>,
+        mut turn: Turn<'_>,
     ) -> Option<Outcome> {
         let (mut copy, mut cause) = self.prepare(job, plan, fault);
         if !copy.whole {
             match (plan.to, plan.if_stuck) {
                 (Destination::ParkingLot(_), _) => {}
-                (Destination::Holding(_), IfStuck::Wait) => {
+                (Destination::Holding(_) | Destination::WorkQueue, IfStuck::Wait) => {
                     plan.to = Destination::ParkingLot(Reason::Unmovable);
                     (copy, cause) = self.prepare(job, plan, fault);
                 }
                 // Bookkeeping is not worth a publisher's header.
-                (_, IfStuck::Wait) => return None,
+                (Destination::Suspects, _) => return None,
                 (_, instead) => return self.instead(job, instead).await,
             }
         }
-        let mut turn = Some(turn);
         match self
             .publish_or_give_way(job, plan, &copy.properties, &mut turn)
             .await
@@ -65,7 +64,7 @@ impl Pipeline {
             Fate::Instead(instead) => return self.instead(job, instead).await,
         }
         if let Some(cause) = &cause {
-            self.parked(job, cause).await;
+            self.parked(job, cause, fault).await;
         }
         let outcome = match plan.to {
             Destination::Holding(Holding { delay, .. }) => match fault {
@@ -163,7 +162,7 @@ impl Pipeline {
         job: &Job,
         plan: Move,
         properties: &BasicProperties,
-        turn: &mut Option<Turn<'_>>,
+        turn: &mut Turn<'_>,
     ) -> Fate {
         if job.is_lost() {
             return Fate::Lost;
@@ -179,9 +178,12 @@ impl Pipeline {
                 self.move_trouble
                     .report_if_first("a move is waiting", &late);
             }
-            // A suspect may run meanwhile: this could last for hours.
-            *turn = None;
+            // Others may run meanwhile: this could last for hours.
+            *turn = Turn::default();
             let _counted = self.count_stuck();
+            if plan.if_stuck == IfStuck::Wait {
+                self.move_waits.notify_waiters();
+            }
             loop {
                 match plan.if_stuck {
                     _ if job.line.shutdown.is_cancelled() => return IfStuck::Requeue,
@@ -254,8 +256,11 @@ impl Pipeline {
             Destination::WorkQueue => &names.work,
             Destination::Suspects => &names.suspects,
             Destination::ParkingLot(_) => {
-                if let Some((exchange, key)) = &queue.topology.queue.park_to {
-                    let key = key.as_deref().unwrap_or(job.message.routing_key());
+                if let Some((exchange, key)) = &queue.topology.queue.park_to
+                    && let key = key.as_deref().unwrap_or(job.message.routing_key())
+                    // The way that it came would only lead back here.
+                    && (exchange.name.as_str(), key) != (job.message.exchange(), job.message.routing_key())
+                {
                     match Box::pin(queue.moves.send(publish(&exchange.name, key))).await {
                         Err(error) if !error.is_transient() => {
                             self.park_to_trouble
@@ -271,10 +276,10 @@ impl Pipeline {
     }
 
     /// Logs, counts and calls the hook. That comes before the ack, so it happens at least once.
-    async fn parked(&self, job: &Job, cause: &Cause) {
+    async fn parked(&self, job: &Job, cause: &Cause, fault: Option<&Fault>) {
         let (queue, message) = (self.queue.name(), &job.message);
         self.queue.metrics.parked(cause.reason, cause.kind);
-        let error = super::loggable(&cause.error, cause.reason == Reason::Undecodable);
+        let error = fault.map_or(cause.error.as_str(), |fault| &fault.logged);
         error!(queue, reason = %cause.reason, kind = cause.kind, attempts = cause.attempts, error, parked = ?message, "parked");
 
         // A crash past the limit happened while parking, so the hook is what ends the process.

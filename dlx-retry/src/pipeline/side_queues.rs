@@ -7,82 +7,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use lapin::message::BasicGetMessage;
-use lapin::options::BasicGetOptions;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Line, Pipeline, Source};
-use crate::amqp::short;
-use crate::managed::{Declarer, Trouble};
+use super::{Fetcher, Line, Pass, Pipeline, Source};
+use crate::managed::Trouble;
 use crate::{Error, ErrorKind};
 
 /// Also the wait before the first look, in which a restarted worker clears its redeliveries.
 const POLL: Duration = Duration::from_secs(1);
 /// How long new work is first held back for the running handlers to finish.
 const FIRST_PATIENCE: Duration = Duration::from_secs(2);
-/// How long suspects may keep the worker to themselves before other work gets a turn.
-const SITTING: Duration = Duration::from_secs(1);
+/// How long forwarding may go on before suspects get a turn.
+const FORWARD_TURN: Duration = Duration::from_secs(5);
 const FORWARD_BATCH: usize = 64;
-
-/// Takes single messages from queues, on a channel of its own.
-pub(crate) struct Fetcher<'a> {
-    pipeline: &'a Pipeline,
-    line: &'a Arc<Line>,
-    declarer: Option<Declarer>,
-}
-
-impl<'a> Fetcher<'a> {
-    pub(crate) fn new(pipeline: &'a Pipeline, line: &'a Arc<Line>) -> Self {
-        Self {
-            pipeline,
-            line,
-            declarer: None,
-        }
-    }
-
-    /// Gives `None` if the queue is empty, or the line has stopped.
-    pub(crate) async fn get(&mut self, queue: &str) -> Result<Option<BasicGetMessage>, Error> {
-        let stop = &self.line.stop;
-        let Some(declarer) = stop
-            .run_until_cancelled(self.declarer())
-            .await
-            .transpose()?
-        else {
-            return Ok(None);
-        };
-        let got = async {
-            let channel = declarer.channel().await?;
-            declarer
-                .connection
-                .request(channel.basic_get(short(queue), BasicGetOptions::default()))
-                .await
-        };
-        let got = stop.run_until_cancelled(got).await.unwrap_or(Ok(None));
-        got.map_err(|error| error.context(format!("cannot read from queue '{queue}'")))
-    }
-
-    async fn has_messages(&mut self, queue: &str) -> Result<bool, Error> {
-        let stop = &self.line.stop;
-        let found =
-            stop.run_until_cancelled(async { self.declarer().await?.find_queue(queue).await });
-        Ok(found
-            .await
-            .transpose()?
-            .is_some_and(|found| found.message_count() > 0))
-    }
-
-    async fn declarer(&mut self) -> Result<&mut Declarer, Error> {
-        let declarer = match self
-            .declarer
-            .take()
-            .filter(|declarer| declarer.connection.is_open())
-        {
-            Some(declarer) => declarer,
-            None => Declarer::new(self.pipeline.queue.control.connection().await?),
-        };
-        Ok(self.declarer.insert(declarer))
-    }
-}
 
 impl Pipeline {
     /// Runs until the line stops.
@@ -100,14 +37,11 @@ impl Pipeline {
                 drained = self
                     .try_suspects(&mut fetcher, patience)
                     .await
-                    .map(|had_turn| {
+                    .map(|emptied| {
                         // One long handler must not idle the worker for as long as it runs.
-                        next_trial =
-                            Instant::now() + if had_turn { Duration::ZERO } else { patience };
-                        patience = if had_turn {
-                            FIRST_PATIENCE
-                        } else {
-                            patience.saturating_mul(2)
+                        (next_trial, patience) = match emptied {
+                            true => (Instant::now(), FIRST_PATIENCE),
+                            false => (Instant::now() + patience, patience * 2),
                         };
                     });
             }
@@ -127,26 +61,17 @@ impl Pipeline {
         patience: Duration,
     ) -> Result<bool, Error> {
         let suspects = &self.queue.topology.names.suspects;
-        if self.is_paused() || !fetcher.has_messages(suspects).await? {
-            return Ok(true);
-        }
-        let Some(Ok(_alone)) = fetcher
-            .line
-            .stop
-            .run_until_cancelled(timeout(patience, self.gate.write()))
-            .await
-        else {
-            return Ok(false);
-        };
-        let began = Instant::now();
-        while began.elapsed() < SITTING
-            && let Some(got) = fetcher.get(suspects).await?
-        {
-            self.process(
-                self.admit(got.delivery, Source::Suspects, fetcher.line),
-                None,
-            )
-            .await?;
+        // The gate is fair, so other work gets a turn between one suspect and the next.
+        while !self.is_paused() && fetcher.depth(suspects).await? > 0 {
+            let waiting = timeout(patience, self.gate.clone().write_owned());
+            let Some(Ok(alone)) = fetcher.line.stop.run_until_cancelled(waiting).await else {
+                return Ok(false);
+            };
+            let Some(got) = fetcher.get(suspects).await? else {
+                break;
+            };
+            let job = self.admit(got, Source::Suspects, fetcher.line);
+            self.process(job, Some(Pass::Alone(alone))).await?;
         }
         Ok(true)
     }
@@ -158,15 +83,12 @@ impl Pipeline {
             return Ok(());
         }
         let began = Instant::now();
-        while began.elapsed() < SITTING * 5 {
+        while began.elapsed() < FORWARD_TURN {
             let mut jobs = Vec::new();
             while jobs.len() < FORWARD_BATCH
                 && let Some(got) = fetcher.get(&topology.names.forward).await?
             {
-                jobs.push(self.process(
-                    self.admit(got.delivery, Source::Forward, fetcher.line),
-                    None,
-                ));
+                jobs.push(self.process(self.admit(got, Source::Forward, fetcher.line), None));
             }
             if join_all(jobs).await.len() < FORWARD_BATCH {
                 break;

@@ -166,7 +166,7 @@ impl Topology {
         let mut base = Parts {
             exchanges: vec![
                 ExchangePart::new(&names.moves, "direct", None),
-                ExchangePart::new(&names.returns, "fanout", None),
+                ExchangePart::new(&names.returns, "fanout", None).internal(),
             ],
             ..Parts::default()
         };
@@ -290,11 +290,7 @@ impl Topology {
     pub(crate) fn pointer(&self) -> Parts {
         let names = &self.names;
         let steps = names.steps(&self.schedule.fingerprint());
-        // Being internal tells it from a user's exchange of the same name, which we must not replace.
-        let pointer = ExchangePart {
-            internal: true,
-            ..ExchangePart::new(&names.pointer, "fanout", Some(&steps))
-        };
+        let pointer = ExchangePart::new(&names.pointer, "fanout", Some(&steps)).internal();
         let binding = Binding {
             to_exchange: true,
             ..self.by_reason(Reason::Rejected, &names.pointer)

@@ -51,6 +51,14 @@ impl ExchangePart {
         }
     }
 
+    /// Tells it from a user's exchange of the same name, which we must not use or replace.
+    pub(super) fn internal(self) -> Self {
+        Self {
+            internal: true,
+            ..self
+        }
+    }
+
     pub(crate) fn arguments(&self) -> FieldTable {
         table(
             self.alternate

@@ -13,6 +13,8 @@ use crate::{Policy, Reason};
 
 /// After this many interruptions a message runs alone. One is any dropped connection.
 const SUSPICION: u32 = 2;
+/// Well short of 20, which is a quorum queue's default delivery limit.
+const SPARE_DELIVERIES: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
@@ -168,7 +170,16 @@ impl Case<'_> {
     }
 
     pub(crate) fn to_the_back(self) -> Move {
-        self.unchanged(Destination::WorkQueue, IfStuck::Requeue)
+        // Each requeue is a delivery, and at its limit the broker parks or deletes the message.
+        let spare = self.history.delivery_count < SPARE_DELIVERIES;
+        self.unchanged(
+            Destination::WorkQueue,
+            if spare {
+                IfStuck::Requeue
+            } else {
+                IfStuck::Wait
+            },
+        )
     }
 
     pub(crate) fn unchanged(&self, to: Destination, if_stuck: IfStuck) -> Move {
@@ -215,7 +226,7 @@ impl Case<'_> {
             && !self.on_trial
             && !history.needs_rewrite
             && history.arrival != Arrival::Bounced
-            // From 4.3, trips round the ladder use up the delivery limit.
+            // On 4.x, trips round the ladder can raise the count that the delivery limit is on.
             && history.trips.max(history.delivery_count) < DELIVERY_LIMIT / 2
             && step.step == Some(self.schedule.step_reached_by(self.routing_key));
         safe.then_some(step)

@@ -130,7 +130,8 @@ impl<S> Consumer<S> {
         self
     }
 
-    /// Calls `hook` after this worker has parked a message, for any reason, and at least once.
+    /// Calls `hook` after this worker has parked a message, for any reason. That is before the ack,
+    /// so it happens at least once, unless a shutdown's grace runs out first.
     ///
     /// If it fails, panics or takes over 30 seconds, that is logged and the message stays parked.
     /// It doesn't see what the broker parks by itself, unless the queue has a

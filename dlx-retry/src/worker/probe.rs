@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tokio::time::sleep;
-use tracing::{info, warn};
+use tracing::{Instrument, info, warn};
 
 use super::supervisor::Supervisor;
 use crate::pipeline::{Fetcher, Outage, Source};
@@ -39,7 +39,15 @@ impl Supervisor {
                     break;
                 }
                 Ok(None) => self.trouble.over(),
-                Err(error) => self.trouble.report("cannot probe", &error),
+                Err(error) if error.is_transient() => self.trouble.report("cannot probe", &error),
+                Err(error) => {
+                    info!(
+                        queue = queue.name(),
+                        error = error.message(),
+                        "resumed, to probe by consuming"
+                    );
+                    break;
+                }
             }
             wait = LONGEST_WAIT.min(wait * 2);
         }
@@ -56,26 +64,36 @@ impl Supervisor {
         fetcher: &mut Fetcher<'_>,
         last_tried: &mut Option<u64>,
     ) -> Result<Option<&'static str>, Error> {
-        for round in 0..outage.threshold {
-            let Some(got) = fetcher.get(self.pipeline.queue.name()).await? else {
+        let queue = self.pipeline.queue.name();
+        let depth = fetcher.depth(queue).await? as usize;
+        if depth == 0 {
+            return Ok((!self.line.stop.is_cancelled()).then_some("the queue is empty"));
+        }
+        for _ in 0..depth.min(outage.threshold) {
+            let Some(delivery) = fetcher.consume_one(queue).await? else {
                 return Ok(
-                    (round == 0 && !self.line.stop.is_cancelled()).then_some("the queue is empty")
+                    (!self.line.stop.is_cancelled()).then_some("another worker has the messages")
                 );
             };
-            let alone = got.message_count == 0;
             let mut job =
                 self.pipeline
-                    .admit(got.delivery, Source::Probe { charged: false }, &self.line);
+                    .admit(delivery, Source::Probe { charged: false }, &self.line);
             let fingerprint = job.message.fingerprint();
             // One message that keeps failing by itself is a bad message, and spends its retries.
-            job.source = Source::Probe {
-                charged: last_tried.replace(fingerprint) == Some(fingerprint) && alone,
-            };
-            if self.pipeline.process(job, None).await? == Outcome::Handled {
-                return Ok(Some("a message succeeded"));
-            }
-            if alone {
-                break;
+            let charged = last_tried.replace(fingerprint) == Some(fingerprint) && depth == 1;
+            job.source = Source::Probe { charged };
+
+            // Its move may wait for an alarm that only our consuming can clear, so we go on without it.
+            let move_waits = self.pipeline.move_waits.notified();
+            let pipeline = self.pipeline.clone();
+            let tried = self
+                .jobs
+                .spawn(async move { pipeline.process(job, None).await }.in_current_span());
+            tokio::select! {
+                outcome = tried => if matches!(outcome, Ok(Ok(Outcome::Handled))) {
+                    return Ok(Some("a message succeeded"));
+                },
+                () = move_waits => break,
             }
         }
         Ok(None)

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -22,7 +23,9 @@ use crate::pipeline::{Batch, Line, Pass, Source};
 use crate::{Error, ErrorKind, Status};
 
 /// How often the broker is asked whether it still knows of any consumer.
-const WATCHDOG: Duration = Duration::from_secs(5);
+const WATCHDOG: Duration = Duration::from_secs(4);
+/// A quorum queue also says "none" when it takes over 250 ms to answer.
+const MISSES: u32 = 4;
 /// How long a shutdown waits for each of the broker's replies.
 const GOODBYE: Duration = Duration::from_secs(1);
 
@@ -34,6 +37,8 @@ pub(super) struct Session<'a> {
     deliveries: lapin::Consumer,
     line: Arc<Line>,
     jobs: TaskTracker,
+    /// Set by each delivery, and cleared by the watchdog.
+    delivered: Arc<AtomicBool>,
     settler: AbortOnDropHandle<lapin::Result<()>>,
     _lost: DropGuard,
 }
@@ -81,6 +86,7 @@ impl<'a> Session<'a> {
             }),
             settler: AbortOnDropHandle::new(tokio::spawn(settle_all(channel.clone(), to_settle))),
             jobs: TaskTracker::new(),
+            delivered: Arc::default(),
             supervisor,
             connection,
             channel,
@@ -115,7 +121,7 @@ impl<'a> Session<'a> {
 
     async fn consume_and_drain(&mut self) -> Result<(), Error> {
         let supervisor = self.supervisor;
-        let connection = self.connection.clone();
+        let (connection, delivered) = (self.connection.clone(), self.delivered.clone());
         let paused = async {
             match &supervisor.pipeline.outage {
                 Some(outage) => outage.paused().await,
@@ -128,7 +134,7 @@ impl<'a> Session<'a> {
             () = paused => {}
             ended = self.dispatch_all() => return Err(ended),
             error = connection.lost() => return Err(error),
-            Err(error) = watchdog(&connection, supervisor.pipeline.queue.name()) => return Err(error),
+            Err(error) = watchdog(&connection, supervisor.pipeline.queue.name(), &delivered) => return Err(error),
         }
         let shutting_down = supervisor.line.shutdown.is_cancelled();
         supervisor.set(if shutting_down {
@@ -179,6 +185,7 @@ impl<'a> Session<'a> {
     }
 
     fn dispatch(&self, delivery: Delivery) {
+        self.delivered.store(true, Ordering::Relaxed);
         let pipeline = self.supervisor.pipeline.clone();
         let job = pipeline.admit(delivery, Source::WorkQueue, &self.line);
         let pass = Some(Pass::for_slot(&self.supervisor.slots, &job));
@@ -189,11 +196,19 @@ impl<'a> Session<'a> {
 }
 
 /// A node that is cut off from its cluster keeps our connection alive and delivers nothing.
-async fn watchdog(connection: &Arc<Connection>, queue: &str) -> Result<Infallible, Error> {
+async fn watchdog(
+    connection: &Arc<Connection>,
+    queue: &str,
+    delivered: &AtomicBool,
+) -> Result<Infallible, Error> {
     let mut declarer = Declarer::new(connection.clone());
     let mut misses = 0;
-    while misses < 2 {
+    while misses < MISSES {
         sleep(WATCHDOG).await;
+        if delivered.swap(false, Ordering::Relaxed) {
+            misses = 0;
+            continue;
+        }
         misses = match declarer.find_queue(queue).await {
             Ok(found) if found.consumer_count() > 0 => 0,
             // RabbitMQ 4.2.6 and 4.3.0 want configure permission even to look.

@@ -182,3 +182,69 @@ async fn sigterm_drains_and_a_second_signal_cuts_the_grace_short() {
     );
     scene.reach_depth(&scene.queue, 1).await;
 }
+
+#[tokio::test]
+async fn a_suspect_whose_move_is_stuck_does_not_keep_the_worker_to_itself() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let proxy = Proxy::to(scene.broker.port()).await;
+    let worker =
+        Running::ready(Worker::new(proxy.url()).consume(calls.failing(&scene.queue, quick())))
+            .await;
+    proxy.refuse(true);
+    scene
+        .publish_to(
+            &scene.name("move"),
+            &scene.name("suspects"),
+            b"bad",
+            BasicProperties::default(),
+        )
+        .await;
+    scene.logged("a move is waiting").await;
+
+    scene.publish("good").await;
+    calls.reach(2).await;
+    proxy.refuse(false);
+    scene.parked().await;
+    scene.finish(worker).await;
+}
+
+#[tokio::test]
+async fn a_suspect_waits_for_a_long_job_without_idling_the_worker() {
+    let (scene, calls, gate) = (
+        Scene::new().await,
+        Calls::default(),
+        Arc::new(Semaphore::new(0)),
+    );
+    let held = gate.clone();
+    let worker = scene.start(calls.consumer(&scene.queue, quick(), move |message| {
+        let held = held.clone();
+        async move {
+            if message.body() == "long" {
+                let _ = held.acquire().await;
+            }
+            Ok(())
+        }
+    }));
+    let worker = worker.await;
+    scene.publish("long").await;
+    calls.reach(1).await;
+    scene
+        .publish_to(
+            &scene.name("move"),
+            &scene.name("suspects"),
+            b"suspect",
+            BasicProperties::default(),
+        )
+        .await;
+
+    // Work goes on until it is held back for the suspect, and then goes on again.
+    while calls.gaps().iter().all(|gap| *gap < ms(1500)) {
+        let count = calls.count();
+        scene.publish("other").await;
+        calls.reach(count + 1).await;
+    }
+    assert_eq!(calls.of("suspect").count(), 0);
+    gate.close();
+    until_true("the suspect's turn", || calls.of("suspect").count() == 1).await;
+    scene.finish(worker).await;
+}

@@ -253,3 +253,45 @@ async fn what_the_chosen_exchange_does_not_route_goes_to_the_parking_lot() {
     scene.finish(worker).await;
     assert_eq!(scene.depth(&shared).await, 100);
 }
+
+#[tokio::test]
+async fn parking_to_the_exchange_that_feeds_the_queue_does_not_loop() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let events = scene.name("events");
+    scene.declare_exchange(&events, ExchangeKind::Fanout).await;
+    let name = scene.listener("orders", &events, "").await;
+    let queue = Queue::existing(&name).park_to(Exchange::existing(&events));
+    let worker = scene.start(calls.failing(queue.clone(), quick())).await;
+    scene
+        .publish_to(&events, "key", b"bad", BasicProperties::default())
+        .await;
+    scene.take(&parking_lot(&queue)).await;
+    worker.stop().await;
+    assert_eq!(calls.count(), 4);
+}
+
+#[tokio::test]
+async fn a_repair_removes_the_binding_that_a_worker_on_an_older_broker_left() {
+    let scene = Scene::new().await;
+    let consumer = Calls::default().failing(
+        Queue::new(&scene.queue).park_to(Exchange::fanout(scene.name("dead"))),
+        quick(),
+    );
+    let _worker = Running::ready(scene.worker().repair_interval(ms(100)).consume(consumer)).await;
+    let (parking_lot, exchange) = (scene.name("parked"), scene.name("dlx"));
+    let everything = table([("x-match", text("all"))]);
+    let bound = scene.channel.queue_bind(
+        parking_lot.as_str().into(),
+        exchange.as_str().into(),
+        "".into(),
+        Default::default(),
+        everything,
+    );
+    bound.await.unwrap();
+
+    let path = format!("bindings/%2f/e/{exchange}/q/{parking_lot}");
+    until("the binding to go", || async {
+        (scene.manage("GET", &path, json!(null)).await == json!([])).then_some(())
+    })
+    .await;
+}

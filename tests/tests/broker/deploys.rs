@@ -118,3 +118,37 @@ async fn workers_with_different_schedules_can_start_at_the_same_moment() {
     scene.parked().await;
     assert_eq!(calls.attempts(), [1, 2, 3, 4]);
 }
+
+#[tokio::test]
+async fn a_worker_takes_over_from_a_schedule_whose_exchanges_are_gone() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let old = Running::ready(
+        scene
+            .worker()
+            .repair_interval(ms(100))
+            .consume(calls.failing(&scene.queue, quick())),
+    )
+    .await;
+    scene
+        .start(calls.failing(&scene.queue, policy("1h")))
+        .await
+        .stop()
+        .await;
+    let definitions = Topology::new(&scene.queue, &policy("1h"))
+        .unwrap()
+        .definitions("/");
+    let steps = definitions
+        .split('"')
+        .find(|name| name.starts_with(&scene.name("steps")))
+        .unwrap();
+    scene
+        .channel
+        .exchange_delete(steps.into(), Default::default())
+        .await
+        .unwrap();
+
+    scene.publish("bad").await;
+    scene.parked().await;
+    scene.finish(old).await;
+    assert_eq!(calls.attempts(), [1, 2, 3, 4]);
+}

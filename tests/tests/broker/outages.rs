@@ -106,3 +106,90 @@ async fn a_bad_message_left_alone_after_an_outage_spends_its_retries() {
     );
     scene.logged("the queue is empty").await;
 }
+
+#[tokio::test]
+async fn a_queue_with_a_single_active_consumer_resumes_too() {
+    let (scene, calls, down) = (
+        Scene::new().await,
+        Calls::default(),
+        Arc::new(AtomicBool::new(true)),
+    );
+    let queue = Queue::new(&scene.queue).argument("x-single-active-consumer", true);
+    let database_down = down.clone();
+    let consumer = calls.consumer(queue, quick(), move |_| {
+        let down = database_down.load(SeqCst);
+        async move {
+            ensure!(!down, "the database is down");
+            Ok(())
+        }
+    });
+    let worker = scene
+        .start(consumer.concurrency(1).pause_on_outage(2))
+        .await;
+    scene.publish_many("order", 5).await;
+    scene.logged("paused").await;
+    calls.reach(calls.count() + 2).await;
+
+    let failed = calls.count();
+    down.store(false, SeqCst);
+    calls.reach(failed + 5).await;
+    worker.stop().await;
+    assert_eq!(
+        (
+            scene.depth(&scene.name("parked")).await,
+            scene.logs("paused").len()
+        ),
+        (0, 1)
+    );
+}
+
+#[tokio::test]
+async fn probing_while_moves_are_stuck_uses_up_no_delivery_limit() {
+    let (scene, calls, handled) = (Scene::new().await, Calls::default(), Calls::default());
+    // With no dead-letter exchange, the broker deletes a message at this limit.
+    scene
+        .declare(
+            &scene.queue,
+            table([
+                ("x-queue-type", text("quorum")),
+                ("x-delivery-limit", 5.into()),
+            ]),
+        )
+        .await;
+    let bodies = scene.publish_many("order", 10).await;
+    let down = Arc::new(AtomicBool::new(true));
+    let (database_down, noted) = (down.clone(), handled.clone());
+    let consumer = calls.consumer(Queue::existing(&scene.queue), quick(), move |message| {
+        let down = database_down.load(SeqCst);
+        if !down {
+            noted.note(&message);
+        }
+        async move {
+            ensure!(!down, "the database is down");
+            Ok(())
+        }
+    });
+    let _worker = TestWorker::start_at_speed(
+        scene.broker.url(),
+        consumer.concurrency(1).pause_on_outage(2),
+        100,
+    )
+    .await
+    .unwrap();
+    scene.logged("paused").await;
+    // The work queue takes no more copies, as if it were full or the broker had an alarm.
+    scene
+        .set_policy(
+            &scene.queue,
+            json!({ "max-length": 1, "overflow": "reject-publish" }),
+        )
+        .await;
+    scene.logged("may be full").await;
+    calls.reach(calls.count() + 8).await;
+
+    down.store(false, SeqCst);
+    until_true("every message", || {
+        bodies.iter().all(|body| handled.of(body).count() > 0)
+    })
+    .await;
+}

@@ -62,7 +62,8 @@ async fn retries_survive_the_deletion_of_any_exchange_or_holding_queue() {
         scene.publish("bad").await;
 
         scene.parked().await;
-        if scene.has_ladder() || !["retry", "steps", "first"].contains(&missing) {
+        // The pointer is declared on every repair, so it can come back before it is missed.
+        if missing != "retry" && (scene.has_ladder() || !["steps", "first"].contains(&missing)) {
             scene.logged(&format!("missing=[\"{name}\"]")).await;
         }
         scene.finish(worker).await;
@@ -179,4 +180,22 @@ async fn a_work_queue_that_someone_else_makes_again_turns_to_moves() {
     scene.parked().await;
     scene.finish(worker).await;
     assert_eq!(calls.attempts(), [1, 2, 3, 4]);
+}
+
+#[tokio::test]
+async fn periodic_repairs_do_not_repeat_a_refused_declaration() {
+    let scene = Scene::new().await;
+    scene.declare(&scene.queue, table([])).await;
+    let consumer = Calls::default().failing(&scene.queue, quick());
+    let worker = Running::ready(scene.worker().repair_interval(ms(100)).consume(consumer)).await;
+    for repairs in 1..=2 {
+        scene.delete_queue(&scene.name("retry.1.20ms")).await;
+        until_true("a repair", || scene.logs("repaired").len() == repairs).await;
+    }
+    scene.finish(worker).await;
+    let from_lapin = scene
+        .logs("inequivalent")
+        .into_iter()
+        .filter(|line| line.contains("lapin"));
+    assert_eq!(from_lapin.count(), 1);
 }
