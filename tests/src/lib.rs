@@ -7,3 +7,14 @@ pub mod proxy;
 pub mod raw;
 pub mod scene;
 pub mod wait;
+
+/// The Rust in the README and the docs compiles, and runs unless it says `no_run`.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../README.md")]
+    struct Readme;
+    #[doc = include_str!("../../docs/adopting.md")]
+    struct Adopting;
+    #[doc = include_str!("../../docs/handlers.md")]
+    struct Handlers;
+}
