@@ -1,6 +1,7 @@
 //! A broker that runs as ordinary processes.
 
 use std::ffi::OsString;
+use std::fmt;
 use std::fs::{self, File};
 use std::io::Write;
 use std::net::Ipv4Addr;
@@ -34,6 +35,14 @@ pub struct Node {
     epmd: Option<Child>,
     server: Option<Child>,
     reaper: Reaper,
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Node")
+            .field("dir", &self.dir)
+            .finish_non_exhaustive()
+    }
 }
 
 pub(super) fn random_cookie() -> String {
