@@ -1,0 +1,72 @@
+//! A worker carries on when a node dies under it.
+#![cfg(unix)]
+
+use std::time::Duration;
+
+use anyhow::Result;
+use dlx_retry::{Attempt, Consumer, Policy, Queue, Worker};
+use dlx_retry_chaos::client::Client;
+use dlx_retry_chaos::cluster::{Cluster, Timers};
+use dlx_retry_chaos::wait;
+use dlx_retry_tests::proxy::Proxy;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+/// Starts a worker that fails each first attempt, and reports each second one.
+async fn start_worker(queue: Queue, urls: Vec<String>) -> Result<mpsc::UnboundedReceiver<String>> {
+    let (report, handled) = mpsc::unbounded_channel();
+    let handler = move |body: String, attempt: Attempt| {
+        let report = report.clone();
+        async move {
+            anyhow::ensure!(attempt.number() > 1, "not yet");
+            Ok(report.send(body)?)
+        }
+    };
+    let policy = Policy::default().backoff("100ms".parse()?);
+    let worker = Worker::new(urls).consume(Consumer::new(queue, policy, handler));
+    let health = worker.health();
+    tokio::spawn(worker.run_until(std::future::pending::<()>()));
+    assert!(timeout(Duration::from_secs(60), health.ready()).await?);
+    Ok(handled)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RabbitMQ outside Docker: rabbitmq-server or micromamba on PATH"]
+async fn consuming_and_retrying_resume_when_the_leaders_node_dies() -> Result<()> {
+    let mut cluster = Cluster::start(Timers::Short).await?;
+    let ports = cluster.ports();
+
+    // This worker loses its connection with the leader, and must try another address.
+    let proxies = [Proxy::to(ports[0]).await, Proxy::to(ports[1]).await];
+    proxies[1].refuse(true);
+    let fails_over = start_worker(
+        Queue::new("fails-over"),
+        proxies.iter().map(Proxy::url).collect(),
+    )
+    .await?;
+    proxies[1].refuse(false);
+
+    // This one keeps its connection, and loses only the leader.
+    Client::connect(ports[0])
+        .await?
+        .declare_plain_quorum("stays")
+        .await?;
+    let follower = Proxy::to(ports[2]).await;
+    let stays = start_worker(Queue::existing("stays"), vec![follower.url()]).await?;
+
+    let leaders = cluster.queues().await?;
+    assert_eq!((leaders["fails-over"], leaders["stays"]), (0, 0));
+    cluster.node(0).kill().await?;
+
+    for (queue, mut handled) in [("fails-over", fails_over), ("stays", stays)] {
+        let publish = || async {
+            let client = Client::connect(ports[1]).await?;
+            client.publish(queue, &[b"after".to_vec()]).await?;
+            Ok(true)
+        };
+        wait::until("there is a new leader", publish).await?;
+        let body = timeout(Duration::from_secs(90), handled.recv()).await?;
+        assert_eq!(body.as_deref(), Some("after"), "{queue}");
+    }
+    Ok(())
+}
