@@ -38,6 +38,8 @@ pub enum ErrorKind {
     Conflict,
     /// The broker refused a request, or a full queue refused a message.
     Refused,
+    /// Someone else is reading the parking lot.
+    Busy,
     /// The wrapped service failed in `poll_ready`, which in tower means that it is finished.
     Service,
 }

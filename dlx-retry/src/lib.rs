@@ -59,11 +59,13 @@ mod context;
 mod error;
 mod extract;
 mod failure;
+mod gauge;
 mod handler;
 mod layer;
 mod managed;
 mod message;
 mod outcome;
+pub mod parking_lot;
 mod pipeline;
 mod policy;
 mod queue;
@@ -73,7 +75,9 @@ mod schedule;
 mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod text;
+// Shared with the `dlx` command, which pins this crate's version.
+#[doc(hidden)]
+pub mod text;
 mod topology;
 mod verdict;
 mod worker;
@@ -120,15 +124,17 @@ pub use self::cause::{Cause, Reason};
 pub use self::error::{Error, ErrorKind};
 pub use self::extract::{Cancellation, FromMessage, Json, Outgoing, Publisher, State, StateType};
 pub use self::failure::Failure;
+pub use self::gauge::{Depth, Gauge};
 pub use self::handler::{Handler, HandlerResult, HandlerService};
 pub use self::layer::{DeadLetter, DeadLetterLayer};
 pub use self::message::{Attempt, Message};
 pub use self::outcome::Outcome;
+pub use self::parking_lot::ParkingLot;
 pub use self::policy::Policy;
 pub use self::queue::{Exchange, Overflow, Queue};
 pub use self::quick_retry::{QuickRetry, QuickRetryLayer};
 pub use self::record::Death;
-pub use self::topology::Topology;
+pub use self::topology::{Role, Topology};
 pub use self::worker::{Consumer, Health, Status, Worker};
 
 /// Nothing that we lock is left half-changed by a panic.

@@ -1,20 +1,36 @@
 //! Users' text, made safe for a log line, a header or a terminal.
 
 /// Escapes control characters, and cuts the result to `limit` bytes at a character boundary.
-pub(crate) fn printable(text: &str, limit: usize) -> String {
+pub fn printable(text: &str, limit: usize) -> String {
     let mut shown = String::with_capacity(text.len().min(limit));
     for character in text.chars() {
         if shown.len() > limit {
             break;
         }
-        let reorders = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if character.is_control() || reorders {
+        if is_unprintable(character) {
             shown.extend(character.escape_default());
         } else {
             shown.push(character);
         }
     }
     cut(shown, limit)
+}
+
+/// Escapes what JSON allows raw and a terminal would obey. The JSON must be on one line.
+pub fn safe_json(json: String) -> String {
+    if !json.contains(is_unprintable) {
+        return json;
+    }
+    let escaped = json.chars().map(|character| match character {
+        _ if is_unprintable(character) => format!("\\u{:04x}", u32::from(character)),
+        _ => character.into(),
+    });
+    escaped.collect()
+}
+
+fn is_unprintable(character: char) -> bool {
+    let reorders = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    character.is_control() || reorders
 }
 
 /// Cuts to `limit` bytes at a character boundary, and marks the cut.

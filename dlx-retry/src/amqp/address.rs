@@ -62,7 +62,8 @@ impl Address {
         }
     }
 
-    pub(crate) fn nodes(&self) -> Result<Vec<AMQPUri>, Error> {
+    /// Each node's URL, parsed. Their `Display` and `Debug` show the password.
+    pub fn nodes(&self) -> Result<Vec<AMQPUri>, Error> {
         if self.urls.is_empty() {
             return Err(Error::invalid(
                 "the broker's address is empty; write one such as amqp://localhost:5672",

@@ -90,7 +90,7 @@ impl Connection {
         self.lapin.status().connected() && !self.tap.closed.is_cancelled()
     }
 
-    pub(super) fn is_blocked(&self) -> bool {
+    pub(crate) fn is_blocked(&self) -> bool {
         self.lapin.status().blocked()
     }
 

@@ -4,8 +4,10 @@ mod check;
 mod definitions;
 mod names;
 mod parts;
+mod role;
 #[cfg(test)]
 mod tests;
+mod view;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -16,6 +18,7 @@ use lapin::types::AMQPValue;
 pub(crate) use self::names::Names;
 pub(crate) use self::parts::{Binding, ExchangePart, Parts, QueuePart};
 use self::parts::{table, text};
+pub use self::role::Role;
 use crate::schedule::{Holding, Schedule, chosen_grid, step_key};
 use crate::{Error, Exchange, Overflow, Policy, Queue, Reason};
 

@@ -2,8 +2,8 @@
 
 use dlx_retry_syntax::format_duration;
 
-use crate::Error;
 use crate::schedule::Holding;
+use crate::{Error, ErrorKind};
 
 /// Leaves room for the longest suffix, `.retry.32.29d23h59m59s999ms`, within AMQP's 255 bytes.
 const MAX_QUEUE_NAME: usize = 220;
@@ -43,6 +43,15 @@ impl Names {
             returns: name("return"),
             moves: name("move"),
         })
+    }
+
+    pub(crate) fn no_parking_lot(&self, node: &str) -> Error {
+        let remedy = match self.work.strip_suffix(".parked") {
+            Some(work) => format!("name the work queue, '{work}'"),
+            None => "check the name and the vhost, and that a worker has started".into(),
+        };
+        let cause = format!("there is no queue '{}' at {node}", self.parked);
+        Error::new(ErrorKind::NotFound, format!("{cause}; {remedy}"))
     }
 
     pub(crate) fn holding(&self, holding: Holding) -> String {

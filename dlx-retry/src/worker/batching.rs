@@ -6,15 +6,15 @@ use crate::pipeline::Settlement;
 
 /// The frames for one batch. The singles must be on the wire before the multiple.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Frames {
-    pub(super) singles: Vec<(u64, Settlement)>,
+pub(crate) struct Frames {
+    pub(crate) singles: Vec<(u64, Settlement)>,
     /// Covers every tag up to this one that is still unsettled.
-    pub(super) multiple: Option<(u64, Settlement)>,
+    pub(crate) multiple: Option<(u64, Settlement)>,
 }
 
 /// Knows which tags of one channel are unsettled, from the fact that they count up from 1.
 #[derive(Debug, Default)]
-pub(super) struct Batching {
+pub(crate) struct Batching {
     highest: u64,
     /// The tags below `highest` that are still running or being moved.
     open: BTreeSet<u64>,
@@ -22,7 +22,7 @@ pub(super) struct Batching {
 
 impl Batching {
     /// Empties `batch`, in which no tag may appear twice, or have appeared before.
-    pub(super) fn frames(&mut self, batch: &mut Vec<(u64, Settlement)>) -> Frames {
+    pub(crate) fn frames(&mut self, batch: &mut Vec<(u64, Settlement)>) -> Frames {
         batch.sort_unstable_by_key(|(tag, _)| *tag);
         for &(tag, _) in batch.iter() {
             if tag > self.highest {

@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 use tower::{BoxError, Service};
 use tracing::{Instrument, info};
 
+pub(crate) use self::batching::Batching;
 pub use self::consumer::Consumer;
 use self::health::Board;
 pub use self::health::{Health, Status};

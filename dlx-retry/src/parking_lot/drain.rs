@@ -1,0 +1,278 @@
+//! Takes selected messages out of the parking lot: a copy or a save first, and then the ack.
+
+use std::collections::VecDeque;
+use std::io;
+use std::pin::pin;
+use std::time::{Duration, SystemTime};
+
+use futures_util::{FutureExt, StreamExt, stream};
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::pace::Pace;
+use super::reader::{self, Held, PAGE_BYTES, Reader};
+use super::relapse::{Relapse, Tally};
+use super::replay::{Outgoing, Replayer};
+use super::{Ending, Parked, ParkingLot, Report, Run, Selection, lock};
+use crate::{Error, ErrorKind};
+
+/// The most copies that await a confirm, and so about the most that a kill can duplicate.
+const WINDOW: usize = 500;
+const ALARM_POLL: Duration = Duration::from_millis(500);
+
+pub(super) enum Action<'a> {
+    Replay(&'a Replayer<'a>, Edit<'a>),
+    Purge(Save<'a>),
+}
+
+type Edit<'a> = Box<dyn FnMut(Parked) -> io::Result<Option<Parked>> + Send + 'a>;
+type Save<'a> = Box<dyn FnMut(&[Parked]) -> io::Result<()> + Send + 'a>;
+
+pub(super) struct Drain<'a, 'run> {
+    lot: &'a ParkingLot,
+    run: Run<'run>,
+    pace: Pace,
+    relapse: Relapse,
+    /// The depth at the start.
+    depth: u64,
+    report: Report,
+}
+
+impl<'a, 'run> Drain<'a, 'run> {
+    pub(super) async fn new(lot: &'a ParkingLot, run: Run<'run>) -> Result<Self, Error> {
+        Ok(Self {
+            pace: Pace::new(run.interval()?),
+            depth: lock::depth_once_alone(&mut lot.declarer(), &lot.names).await?,
+            relapse: Relapse::default(),
+            report: Report::default(),
+            lot,
+            run,
+        })
+    }
+
+    /// Works in walks that each end within the broker's consumer timeout.
+    pub(super) async fn take(
+        mut self,
+        mut selection: Selection,
+        mut action: Action<'_>,
+    ) -> Result<Report, Error> {
+        loop {
+            let mut reader = Reader::new(self.lot.declarer(), &self.lot.names);
+            let walked = self.walk(&mut reader, &mut selection, &mut action).await;
+            let released = reader.release().await;
+            if walked.and_then(|over| released.map(|()| over))? {
+                return Ok(self.report);
+            }
+            lock::depth_once_alone(&mut self.lot.declarer(), &self.lot.names).await?;
+            self.report.left -= selection.rewind(self.report.left);
+        }
+    }
+
+    /// Sends messages that have no original to ack.
+    pub(super) async fn restore(
+        mut self,
+        replayer: &Replayer<'_>,
+        messages: &mut (dyn Iterator<Item = io::Result<Parked>> + Send),
+    ) -> Result<Report, Error> {
+        let mut messages = messages.peekable();
+        let mut reader = Reader::new(self.lot.declarer(), &self.lot.names);
+        while messages.peek().is_some() {
+            reader.count().await?;
+            if self.must_stop(reader.total(), true) {
+                break;
+            }
+            let (mut copies, mut bytes) = (Vec::new(), 0);
+            while copies.len() < self.pace.batch_size()
+                && bytes < PAGE_BYTES
+                && let Some(message) = messages.next()
+            {
+                let message = message.map_err(Error::invalid)?;
+                bytes += message.body.len();
+                copies.push((None, replayer.prepare(message)?));
+            }
+            self.send(replayer, copies).await?;
+        }
+        Ok(self.report)
+    }
+
+    /// Gives `false` if it ran out of time, and another walk is needed.
+    async fn walk(
+        &mut self,
+        reader: &mut Reader<'_>,
+        selection: &mut Selection,
+        action: &mut Action<'_>,
+    ) -> Result<bool, Error> {
+        let (began, removed_before) = (Instant::now(), self.report.done);
+        // Passing over the front again must never take up a whole walk.
+        let mut skipping = None;
+        let mut ahead = VecDeque::from(reader.page(selection.reach()).await?);
+        while !ahead.is_empty() && !selection.is_empty() {
+            let replaying = matches!(action, Action::Replay(..));
+            if self.must_stop(reader.total() + removed_before, replaying) {
+                break;
+            }
+            if skipping.is_some_and(|skipping| began.elapsed() > self.run.hold.max(skipping * 2)) {
+                return Ok(false);
+            }
+            let (mut batch, now) = (Vec::new(), SystemTime::now());
+            while batch.len() < self.pace.batch_size()
+                && let Some((held, message)) = ahead.pop_front()
+            {
+                if selection.claim(&message, now) {
+                    batch.push((held, message));
+                }
+            }
+            let read_on = async {
+                if ahead.is_empty() && !selection.is_empty() {
+                    reader.page(selection.reach()).await
+                } else {
+                    reader.count().await.map(|()| Vec::new())
+                }
+            };
+            let reached = began.elapsed();
+            let (page, acted) = tokio::join!(read_on, self.act(action, batch));
+            acted?;
+            ahead.extend(page?);
+            if self.report.done > removed_before {
+                skipping.get_or_insert(reached);
+            }
+        }
+        Ok(true)
+    }
+
+    /// `total` counts every message that has been in the parking lot since the start.
+    fn must_stop(&mut self, total: u64, replaying: bool) -> bool {
+        self.report.newly_parked = total.saturating_sub(self.depth);
+        let tally = Tally {
+            replayed: self.report.done,
+            parked: self.report.newly_parked,
+        };
+        if (&mut self.run.stop).now_or_never().is_some() {
+            self.stopped();
+        }
+        if self.report.ending == Ending::Finished
+            && replaying
+            && !self.run.keep_going
+            && self.relapse.is_evident(tally)
+        {
+            self.report.ending = Ending::ParkedAgain;
+        }
+        self.report.ending != Ending::Finished
+    }
+
+    fn stopped(&mut self) {
+        // A future that has finished may not be polled again.
+        self.run.stop = std::future::pending().boxed();
+        self.report.ending = Ending::Stopped;
+    }
+
+    async fn act(
+        &mut self,
+        action: &mut Action<'_>,
+        batch: Vec<(Held, Parked)>,
+    ) -> Result<(), Error> {
+        match action {
+            _ if batch.is_empty() => Ok(()),
+            Action::Replay(replayer, edit) => {
+                let mut copies = Vec::with_capacity(batch.len());
+                for (held, message) in batch {
+                    let edited = edit(message).map_err(Error::invalid)?;
+                    match edited.and_then(|message| replayer.prepare(message).ok()) {
+                        Some(copy) => copies.push((Some(held), copy)),
+                        None => self.report.left += 1,
+                    }
+                }
+                self.send(replayer, copies).await
+            }
+            Action::Purge(save) => {
+                let (held, messages): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+                save(&messages).map_err(|error| {
+                    Error::new(ErrorKind::Refused, error).context("cannot save the messages")
+                })?;
+                reader::ack(&held).await?;
+                self.advance(held.len());
+                Ok(())
+            }
+        }
+    }
+
+    /// After a failure or a stop it starts no more, but still acks what is confirmed.
+    async fn send(
+        &mut self,
+        replayer: &Replayer<'_>,
+        copies: Vec<(Option<Held>, Outgoing)>,
+    ) -> Result<(), Error> {
+        let halt = CancellationToken::new();
+        let now = Instant::now();
+        let sends: Vec<_> = copies
+            .into_iter()
+            .map(|(held, copy)| send_when_due(replayer, held, copy, self.pace.due(now), &halt))
+            .collect();
+        let mut results = pin!(stream::iter(sends).buffered(WINDOW).ready_chunks(WINDOW));
+        let mut outcome = Ok(());
+        loop {
+            let results = tokio::select! {
+                biased;
+                () = &mut self.run.stop => {
+                    self.stopped();
+                    halt.cancel();
+                    continue;
+                }
+                results = results.next() => results,
+                () = sleep(ALARM_POLL) => {
+                    self.report.blocked = replayer.connection.is_blocked();
+                    self.advance(0);
+                    continue;
+                }
+            };
+            let Some(results) = results else {
+                return outcome;
+            };
+            let (mut confirmed, mut originals) = (0, Vec::new());
+            for result in results.into_iter().flatten() {
+                match result {
+                    Ok(held) => {
+                        confirmed += 1;
+                        originals.extend(held);
+                    }
+                    Err(error) => outcome = outcome.and(Err(error)),
+                }
+            }
+            outcome = outcome.and(reader::ack(&originals).await);
+            self.report.blocked = false;
+            self.advance(confirmed);
+            if outcome.is_err() {
+                halt.cancel();
+            }
+        }
+    }
+
+    fn advance(&mut self, messages: usize) {
+        self.report.done += messages as u64;
+        (self.run.progress)(&self.report);
+    }
+}
+
+/// Gives the original back once its copy is confirmed, or `None` if no copy was sent.
+async fn send_when_due(
+    replayer: &Replayer<'_>,
+    held: Option<Held>,
+    copy: Outgoing,
+    due: Option<Instant>,
+    halt: &CancellationToken,
+) -> Option<Result<Option<Held>, Error>> {
+    if let Some(due) = due {
+        halt.run_until_cancelled(sleep_until(due)).await;
+    }
+    while !halt.is_cancelled() {
+        if held.as_ref().is_some_and(|held| !held.is_ours()) {
+            return Some(Err(reader::taken_back()));
+        }
+        match Box::pin(replayer.send(&copy)).await {
+            // Nothing was sent, so another try makes no duplicate.
+            Err(error) if error.kind() == ErrorKind::Blocked => sleep(ALARM_POLL).await,
+            sent => return Some(sent.map(|()| held)),
+        }
+    }
+    None
+}

@@ -1,0 +1,204 @@
+//! A parked message as one line of JSON. People keep these, so a change needs a new [`FORMAT`].
+
+use std::time::SystemTime;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+
+use super::Parked;
+use super::fields::{Properties, short};
+use crate::text::safe_json;
+use crate::{Death, Error, Reason};
+
+const FORMAT: u64 = 1;
+
+/// A misspelt field would be an edit that silently had no effect, so it is refused.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Line {
+    format: u64,
+    id: String,
+    queue: String,
+    #[serde(default)]
+    reason: String,
+    kind: Option<String>,
+    #[serde(default)]
+    error: String,
+    #[serde(default)]
+    attempts: u32,
+    first_failure: Option<String>,
+    parked_at: Option<String>,
+    handler: Option<String>,
+    host: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dropped_headers: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    deaths: Vec<DeathLine>,
+    exchange: String,
+    routing_key: String,
+    properties: Properties,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body_base64: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct DeathLine {
+    queue: String,
+    reason: String,
+    count: u32,
+    time: Option<String>,
+    exchange: String,
+    routing_keys: Vec<String>,
+    original_expiration: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    format: u64,
+}
+
+impl Parked {
+    /// The whole message as one line of JSON, with no control characters.
+    /// [`from_json`](Self::from_json) reads it back.
+    pub fn to_json(&self) -> String {
+        let mut line = self.line();
+        match str::from_utf8(&self.body) {
+            Ok(text) => line.body = Some(text.into()),
+            Err(_) => line.body_base64 = Some(BASE64_STANDARD.encode(&self.body)),
+        }
+        line.to_json()
+    }
+
+    /// As [`to_json`](Self::to_json), without the body.
+    pub fn to_json_without_body(&self) -> String {
+        self.line().to_json()
+    }
+
+    /// Reads one line of an export.
+    ///
+    /// ```
+    /// use dlx_retry::parking_lot::Parked;
+    ///
+    /// let message = Parked::from_json(
+    ///     r#"{"format": 1, "id": "00c0ffee00c0ffee", "queue": "orders", "exchange": "",
+    ///         "routing_key": "orders", "properties": {"priority": 9}, "body": "hello"}"#,
+    /// )?;
+    /// assert_eq!(message.body, "hello");
+    /// # Ok::<(), dlx_retry::Error>(())
+    /// ```
+    pub fn from_json(json: &str) -> Result<Self, Error> {
+        let line = serde_json::from_str::<Line>(json);
+        // Another format may have other fields, and is then the better explanation.
+        let format = match &line {
+            Ok(line) => line.format,
+            Err(_) => serde_json::from_str(json).map_or(FORMAT, |Version { format }| format),
+        };
+        if format != FORMAT {
+            return Err(Error::invalid(format!(
+                "it is in format {format}, and this version reads format {FORMAT}"
+            )));
+        }
+        // The caller knows which line of its file this is.
+        let line = line.map_err(|error| error.to_string().replace("at line 1 column", "at column"));
+        line.and_then(Line::into_parked).map_err(Error::invalid)
+    }
+
+    fn line(&self) -> Line {
+        let death = |death: &Death| DeathLine {
+            queue: death.queue.clone(),
+            reason: death.reason.to_string(),
+            count: death.count,
+            time: write_time(death.time),
+            exchange: death.exchange.clone(),
+            routing_keys: death.routing_keys.clone(),
+            original_expiration: death.original_expiration.clone(),
+        };
+        Line {
+            format: FORMAT,
+            id: self.id.to_string(),
+            queue: self.queue.clone(),
+            reason: self.reason.to_string(),
+            kind: self.kind.clone(),
+            error: self.error.clone(),
+            attempts: self.attempts,
+            first_failure: write_time(self.first_failure),
+            parked_at: write_time(self.parked_at),
+            handler: self.handler.clone(),
+            host: self.host.clone(),
+            dropped_headers: self.dropped_headers.clone(),
+            deaths: self.deaths.iter().map(death).collect(),
+            exchange: self.exchange.clone(),
+            routing_key: self.routing_key.clone(),
+            properties: (&self.properties).into(),
+            body: None,
+            body_base64: None,
+        }
+    }
+}
+
+impl Line {
+    fn to_json(&self) -> String {
+        safe_json(serde_json::to_string(self).expect("strings and numbers under string keys"))
+    }
+
+    fn into_parked(self) -> Result<Parked, String> {
+        let body = match (self.body, self.body_base64) {
+            (Some(text), None) => text.into_bytes(),
+            (None, Some(encoded)) => BASE64_STANDARD
+                .decode(encoded)
+                .map_err(|error| format!("body_base64 is not base64: {error}"))?,
+            (None, None) => return Err("it has no body; export with --bodies".into()),
+            (Some(_), Some(_)) => return Err("it has both body and body_base64".into()),
+        };
+        short("exchange", &self.exchange)?;
+        short("routing_key", &self.routing_key)?;
+        let deaths = self.deaths.into_iter().map(|death| {
+            Ok(Death {
+                queue: death.queue,
+                reason: Reason::named(&death.reason),
+                count: death.count,
+                time: read_time("a death's time", death.time)?,
+                exchange: death.exchange,
+                routing_keys: death.routing_keys,
+                original_expiration: death.original_expiration,
+            })
+        });
+        Ok(Parked {
+            id: self.id.parse().map_err(|error: Error| error.to_string())?,
+            queue: self.queue,
+            reason: Reason::named(&self.reason),
+            kind: self.kind,
+            error: self.error,
+            attempts: self.attempts,
+            first_failure: read_time("first_failure", self.first_failure)?,
+            parked_at: read_time("parked_at", self.parked_at)?,
+            handler: self.handler,
+            host: self.host,
+            dropped_headers: self.dropped_headers,
+            deaths: deaths.collect::<Result<_, String>>()?,
+            exchange: self.exchange,
+            routing_key: self.routing_key,
+            properties: self.properties.try_into()?,
+            body: body.into(),
+        })
+    }
+}
+
+/// A time outside the years 1970 to 9999 is left out.
+fn write_time(time: Option<SystemTime>) -> Option<String> {
+    use std::fmt::Write;
+    let time = time.filter(|time| *time >= SystemTime::UNIX_EPOCH)?;
+    let mut text = String::new();
+    write!(text, "{}", humantime::format_rfc3339_millis(time)).ok()?;
+    Some(text)
+}
+
+fn read_time(field: &str, text: Option<String>) -> Result<Option<SystemTime>, String> {
+    let read = |text: String| {
+        humantime::parse_rfc3339(&text)
+            .map_err(|_| format!("{field} is '{text}', not a time such as 2026-03-01T09:30:00Z"))
+    };
+    text.map(read).transpose()
+}

@@ -1,0 +1,261 @@
+//! Reading, replaying and purging parked messages, with nothing but the broker.
+//!
+//! Start at [`ParkingLot`]. The `dlx` command is a front to this module.
+
+mod drain;
+mod export;
+mod fields;
+mod fold;
+mod lock;
+mod pace;
+mod parked;
+mod reader;
+mod relapse;
+mod replay;
+mod run;
+mod selection;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use self::drain::{Action, Drain};
+pub use self::parked::{Id, Parked};
+use self::reader::Reader;
+use self::replay::Replayer;
+pub use self::run::{Ending, Report, Run};
+pub use self::selection::Selection;
+use crate::amqp::{AddressSource, Connection, Link, Sender};
+use crate::managed::Declarer;
+use crate::topology::Names;
+use crate::{Address, Error, ErrorKind};
+
+/// The parked messages of one work queue.
+///
+/// A message leaves the parking lot only by an ack, sent after its copy is confirmed or saved.
+/// Anything else goes back, even if the process is killed.
+///
+/// ```no_run
+/// use dlx_retry::{ParkingLot, parking_lot::Run};
+///
+/// # async fn incident() -> Result<(), dlx_retry::Error> {
+/// let mut lot = ParkingLot::open("amqp://localhost", "orders").await?;
+/// let timeouts = lot
+///     .select(None, |message| message.kind.as_deref() == Some("timeout"))
+///     .await?;
+/// let report = lot.replay(timeouts, Run::default().rate(50.0)).await?;
+/// println!("replayed {}", report.done);
+/// lot.close().await;
+/// # Ok(())
+/// # }
+/// ```
+pub struct ParkingLot {
+    names: Names,
+    /// It holds the lock and the messages, so it is never replaced.
+    connection: Arc<Connection>,
+    reading: Link,
+    /// An alarm blocks a connection that publishes, and its acks with it.
+    publishing: Arc<Link>,
+}
+
+impl ParkingLot {
+    /// Opens the parking lot of the work queue `queue`, and keeps others out until it is closed
+    /// or dropped.
+    ///
+    /// It fails with [`ErrorKind::NotFound`] if there is none, and with [`ErrorKind::Busy`] if
+    /// someone else is reading it, since each reader would see only a part.
+    pub async fn open(address: impl Into<Address>, queue: &str) -> Result<Self, Error> {
+        let names = Names::new(queue).map_err(|error| error.on_queue(queue))?;
+        let source = AddressSource::fixed(address.into());
+        let link = |purpose| {
+            let name = format!("dlx {purpose} {} on {}", names.parked, crate::host());
+            Link::new(source.clone(), name)
+        };
+        let (reading, publishing) = (link("reading"), Arc::new(link("replaying")));
+        let lot = Self {
+            connection: reading.connection().await?,
+            names,
+            reading,
+            publishing,
+        };
+        match lock::take(&mut lot.declarer(), &lot.names).await {
+            Ok(()) => Ok(lot),
+            Err(error) => {
+                lot.close().await;
+                Err(error)
+            }
+        }
+    }
+
+    /// How many messages are parked.
+    pub async fn depth(&mut self) -> Result<u64, Error> {
+        lock::depth_once_alone(&mut self.declarer(), &self.names).await
+    }
+
+    /// Shows `visit` each message, in the queue's order, until it breaks. They all stay parked,
+    /// though breaking with over 10,000 to go can change their order.
+    ///
+    /// The broker's consumer timeout, by default 30 minutes, limits the whole scan.
+    pub async fn scan(
+        &mut self,
+        mut visit: impl FnMut(Parked) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        let mut unseen = self.depth().await?;
+        let began = SystemTime::now();
+        let mut reader = Reader::new(self.declarer(), &self.names);
+        let scanned = async {
+            while unseen > 0 {
+                let page = reader.page(unseen).await?;
+                if page.is_empty() {
+                    break;
+                }
+                for (_, message) in page {
+                    if !selection::has_overtaken(&message, began, SystemTime::now()) {
+                        unseen -= 1;
+                    }
+                    if visit(message).is_break() || unseen == 0 {
+                        return Ok(());
+                    }
+                }
+            }
+            Ok(())
+        };
+        let scanned = scanned.await;
+        scanned.and(reader.release().await)
+    }
+
+    /// Selects the messages that are `wanted`, up to `limit`. It scans the parking lot.
+    pub async fn select(
+        &mut self,
+        limit: Option<u64>,
+        mut wanted: impl FnMut(&Parked) -> bool,
+    ) -> Result<Selection, Error> {
+        let mut ids = Vec::new();
+        let is_full = |ids: &[Id]| limit.is_some_and(|limit| ids.len() as u64 >= limit);
+        self.scan(|message| {
+            if !is_full(&ids) && wanted(&message) {
+                ids.push(message.id);
+            }
+            if is_full(&ids) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        })
+        .await?;
+        Ok(ids.into_iter().collect())
+    }
+
+    /// Selects as many messages from the front as are parked now, with no scan.
+    pub async fn select_all(&mut self) -> Result<Selection, Error> {
+        Ok(Selection::oldest(self.depth().await?, SystemTime::now()))
+    }
+
+    /// Sends the selected messages to the work queue alone, with their original routing and
+    /// properties, and fresh retries.
+    ///
+    /// One that would not arrive as it was published stays parked, and counts in
+    /// [`Report::left`]: an [unreadable](crate::Reason::Unreadable) one, or one that fails
+    /// [`check`](Self::check).
+    pub async fn replay(&mut self, selection: Selection, run: Run<'_>) -> Result<Report, Error> {
+        let whole = |message: Parked| Ok(Some(message).filter(Parked::is_readable));
+        self.replay_edited(selection, run, whole).await
+    }
+
+    /// As [`replay`](Self::replay), but sends what `edit` gives in each message's place.
+    /// `None` leaves the message parked.
+    pub async fn replay_edited(
+        &mut self,
+        selection: Selection,
+        run: Run<'_>,
+        edit: impl FnMut(Parked) -> std::io::Result<Option<Parked>> + Send,
+    ) -> Result<Report, Error> {
+        let replayer = self.replayer().await?;
+        self.drain(selection, run, Action::Replay(&replayer, Box::new(edit)))
+            .await
+    }
+
+    /// Sends messages that are no longer parked, such as those saved by a purge, to the work
+    /// queue. It takes nothing from the parking lot.
+    pub async fn restore(
+        &mut self,
+        mut messages: impl Iterator<Item = std::io::Result<Parked>> + Send,
+        run: Run<'_>,
+    ) -> Result<Report, Error> {
+        let replayer = self.replayer().await?;
+        let drain = Drain::new(self, run).await?;
+        drain.restore(&replayer, &mut messages).await
+    }
+
+    /// Deletes the selected messages. Each batch is first given to `save`, and stays parked if
+    /// that fails.
+    pub async fn purge(
+        &mut self,
+        selection: Selection,
+        run: Run<'_>,
+        save: impl FnMut(&[Parked]) -> std::io::Result<()> + Send,
+    ) -> Result<Report, Error> {
+        self.drain(selection, run, Action::Purge(Box::new(save)))
+            .await
+    }
+
+    /// Says why this message cannot be published whole, if it cannot.
+    pub fn check(&self, message: &Parked) -> Result<(), Error> {
+        replay::properties(message, &self.names, self.connection.frame_max()).map(drop)
+    }
+
+    /// Lets others in. Dropping does too, but the broker logs a lost connection.
+    pub async fn close(self) {
+        self.publishing.close().await;
+        self.reading.close().await;
+    }
+
+    async fn drain(
+        &self,
+        selection: Selection,
+        run: Run<'_>,
+        action: Action<'_>,
+    ) -> Result<Report, Error> {
+        Drain::new(self, run).await?.take(selection, action).await
+    }
+
+    async fn replayer(&self) -> Result<Replayer<'_>, Error> {
+        let mut declarer = self.declarer();
+        let found = async {
+            declarer.find_queue(&self.names.work).await?;
+            declarer.find_exchange(&self.names.moves).await
+        };
+        match found.await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                return Err(error.advise("start a worker, which declares it"));
+            }
+            // Some versions want configure permission to look. Publishing will tell.
+            Err(error) if error.kind() == ErrorKind::Permission => {}
+            found => found?,
+        }
+        Ok(Replayer {
+            connection: self.publishing.connection().await?,
+            sender: Sender::new(self.publishing.clone()),
+            names: &self.names,
+        })
+    }
+
+    fn declarer(&self) -> Declarer {
+        Declarer::new(self.connection.clone())
+    }
+}
+
+impl fmt::Debug for ParkingLot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ParkingLot")
+            .field("queue", &self.names.parked)
+            .field("node", &self.connection.node)
+            .finish()
+    }
+}
+
+/// How often the broker is asked again while we wait for it.
+const POLL: Duration = Duration::from_millis(10);

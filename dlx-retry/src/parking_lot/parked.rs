@@ -1,0 +1,195 @@
+//! A parked message, read from its headers.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::hash::Hasher;
+use std::str::FromStr;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use fnv::FnvHasher;
+use lapin::BasicProperties;
+use lapin::message::Delivery;
+
+use super::{fields, fold};
+use crate::record::{Arrival, Envelope, History, headers, original_properties};
+use crate::topology::Names;
+use crate::{Death, Error, Reason};
+
+/// Names a parked message for as long as it stays parked. It is written as 16 hex digits.
+///
+/// A worker draws it at random. For a message that the broker parked it is a hash of the content,
+/// so messages that are alike in every way share one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Id(u64);
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl fmt::Debug for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Id({self})")
+    }
+}
+
+impl FromStr for Id {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let is_id = text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let number = u64::from_str_radix(text, 16).ok().filter(|_| is_id);
+        number
+            .map(Self)
+            .ok_or_else(|| Error::invalid("an id is 16 hex digits"))
+    }
+}
+
+/// A parked message: what the publisher sent, and what became of it.
+///
+/// Its text comes from publishers and handlers, and may hold control characters.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Parked {
+    /// Its id, which doesn't change when it is looked at.
+    pub id: Id,
+    /// The work queue.
+    pub queue: String,
+    /// Why it was parked.
+    pub reason: Reason,
+    /// The label from [`Failure::kind`](crate::Failure::kind), or `panic` or `timeout`.
+    pub kind: Option<String>,
+    /// The last error and its sources, or what the broker did.
+    pub error: String,
+    /// How many attempts failed.
+    pub attempts: u32,
+    /// When the first did.
+    pub first_failure: Option<SystemTime>,
+    /// When it was parked.
+    pub parked_at: Option<SystemTime>,
+    /// The handler that failed, if a worker parked it.
+    pub handler: Option<String>,
+    /// That worker's host.
+    pub host: Option<String>,
+    /// The names of headers that the parked copy could not keep.
+    pub dropped_headers: Option<String>,
+    /// Its dead-letterings, the latest first, if the broker parked it.
+    pub deaths: Vec<Death>,
+    /// The exchange that it was published to.
+    pub exchange: String,
+    /// The routing key that it was published with.
+    pub routing_key: String,
+    /// The publisher's properties.
+    pub properties: BasicProperties,
+    /// The publisher's body.
+    pub body: Bytes,
+}
+
+impl Parked {
+    /// What it has in common with messages that failed the same way: its kind, or else its error
+    /// with ids and numbers folded to `*`, such as `order * not found`.
+    pub fn group(&self) -> Cow<'_, str> {
+        match &self.kind {
+            Some(kind) => kind.into(),
+            None => fold::fold(&self.error).into(),
+        }
+    }
+
+    /// False if part of it was not valid UTF-8, and has been replaced by `?`. The original bytes
+    /// are then in the header `x-unreadable-properties` or `x-unreadable-route`.
+    pub fn is_readable(&self) -> bool {
+        self.reason != Reason::Unreadable
+    }
+
+    pub(super) fn read(names: &Names, delivery: Delivery) -> Self {
+        let delivered = &delivery.properties;
+        let envelope = Envelope {
+            exchange: delivery.exchange.as_str(),
+            redelivered: delivery.redelivered,
+            properties: delivered,
+        };
+        let (history, death) = History::of_parked(names, envelope);
+        let properties = original_properties(&history, delivered);
+        let properties = properties.unwrap_or_else(|| delivered.clone());
+        let (exchange, routing_key) = history.route.unwrap_or_else(|| {
+            let route = (&delivery.exchange, &delivery.routing_key);
+            (route.0.to_string(), route.1.to_string())
+        });
+
+        // On any other message, these headers are a publisher's.
+        let by_worker = death.is_none() && history.arrival != Arrival::Fresh;
+        let noted = |name| headers::text(delivered, name).filter(|_| by_worker);
+        let attempts = headers::get(delivered, headers::ATTEMPTS).filter(|_| by_worker);
+        let (mut reason, mut error) = match &death {
+            Some(death) => (death.reason, broker_account(death.reason).into()),
+            None => (
+                noted(headers::REASON).map_or(Reason::Unknown, Reason::named),
+                noted(headers::ERROR)
+                    .unwrap_or("no cause is recorded")
+                    .into(),
+            ),
+        };
+        if let Some(flaw) = headers::text(delivered, headers::UNREADABLE) {
+            (reason, error) = (Reason::Unreadable, flaw.into());
+        }
+        let id = noted(headers::ID).and_then(|id| id.parse().ok());
+        let mut parked = Self {
+            id: id.unwrap_or(Id(0)),
+            queue: names.work.clone(),
+            reason,
+            kind: noted(headers::KIND).map(Into::into),
+            error,
+            attempts: attempts
+                .and_then(headers::as_count)
+                .unwrap_or(history.failures),
+            first_failure: history.first_failure,
+            parked_at: match &death {
+                Some(death) => death.time,
+                None => headers::time(delivered, headers::LAST_FAILURE).filter(|_| by_worker),
+            },
+            handler: noted(headers::HANDLER).map(Into::into),
+            host: noted(headers::HOST).map(Into::into),
+            dropped_headers: noted(headers::DROPPED).map(Into::into),
+            deaths: death.map_or_else(Vec::new, |_| Death::all(delivered)),
+            exchange,
+            routing_key,
+            properties,
+            body: delivery.data.into(),
+        };
+        if id.is_none() {
+            parked.id = parked.content_id();
+        }
+        parked
+    }
+
+    /// Exports hold these ids, so the hash and its input may never change. The input has nothing
+    /// that a delivery alters, provided that the raw bytes of an unreadable message are left out:
+    /// they include the delivery count.
+    fn content_id(&self) -> Id {
+        let mut properties = fields::Properties::from(&self.properties);
+        if let Some(table) = &mut properties.headers {
+            table.remove(headers::UNREADABLE_PROPERTIES);
+        }
+        let seconds = self.parked_at.and_then(|time| {
+            let since = time.duration_since(SystemTime::UNIX_EPOCH).ok()?;
+            Some(since.as_secs())
+        });
+        let content = (&self.exchange, &self.routing_key, seconds, properties);
+        let mut hasher = FnvHasher::default();
+        hasher.write(&serde_json::to_vec(&content).unwrap_or_default());
+        hasher.write(&self.body);
+        Id(hasher.finish())
+    }
+}
+
+fn broker_account(reason: Reason) -> &'static str {
+    match reason {
+        Reason::Expired => "expired in the work queue",
+        Reason::MaxLength => "pushed out of the full work queue",
+        Reason::DeliveryLimit => "reached the work queue's delivery limit",
+        Reason::Rejected => "rejected by a consumer",
+        _ => "dead-lettered by the broker",
+    }
+}

@@ -1,0 +1,229 @@
+use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime};
+
+use lapin::BasicProperties;
+use lapin::message::Delivery;
+use lapin::types::{AMQPValue, DecimalValue, FieldTable};
+use proptest::prelude::*;
+use tokio::time::Instant;
+
+use super::fold::fold;
+use super::pace::Pace;
+use super::relapse::{Relapse, Tally};
+use super::{Parked, Run, Selection};
+use crate::record::headers::{self, from_text};
+use crate::seeded;
+use crate::topology::Names;
+
+/// Files like this one are kept by users. Never edit it: add a format.
+const FORMAT_1: &str = include_str!("format-1.jsonl");
+
+fn fixture(line: usize) -> Parked {
+    Parked::from_json(FORMAT_1.lines().nth(line).unwrap()).unwrap()
+}
+
+fn table<Name: Into<String>>(entries: impl IntoIterator<Item = (Name, AMQPValue)>) -> FieldTable {
+    let mut table = FieldTable::default();
+    for (name, value) in entries {
+        table.insert(name.into().into(), value);
+    }
+    table
+}
+
+#[test]
+fn format_1_is_read_and_written_as_it_always_was() {
+    for line in FORMAT_1.lines() {
+        assert_eq!(Parked::from_json(line).unwrap().to_json(), line);
+    }
+    let message = fixture(0);
+    let header = |name| headers::get(&message.properties, name).cloned().unwrap();
+    let price = DecimalValue {
+        scale: 2,
+        value: 1999,
+    };
+    assert_eq!(header("decimal"), AMQPValue::DecimalValue(price));
+    assert_eq!(header("binary"), from_text([0xff, 0]));
+    assert_eq!(header("large"), AMQPValue::LongLongInt(i64::MAX));
+    assert_eq!(message.body, "{\"cents\":1999}\n");
+}
+
+#[test]
+fn the_id_of_what_the_broker_parked_is_that_in_old_exports_however_often_it_is_delivered() {
+    for deliveries in [0i64, 7] {
+        let death = table([
+            ("queue", from_text("orders")),
+            ("reason", from_text("expired")),
+            ("count", 1i64.into()),
+            ("time", AMQPValue::Timestamp(1_772_357_400)),
+            ("exchange", from_text("shop")),
+            (
+                "routing-keys",
+                AMQPValue::FieldArray(vec![from_text("order.paid")].into()),
+            ),
+            ("original-expiration", from_text("5")),
+        ]);
+        let mut delivery = Delivery::mock(
+            1,
+            "orders.dlx".into(),
+            "order.paid".into(),
+            deliveries > 0,
+            vec![0, 0xff],
+        );
+        delivery.properties = BasicProperties::default().with_headers(table([
+            (
+                "x-death",
+                AMQPValue::FieldArray(vec![AMQPValue::FieldTable(death)].into()),
+            ),
+            ("x-delivery-count", deliveries.into()),
+        ]));
+        assert_eq!(
+            Parked::read(&Names::new("orders").unwrap(), delivery),
+            fixture(1)
+        );
+    }
+}
+
+#[test]
+fn ids_and_numbers_fold_and_words_do_not() {
+    for (error, folded) in [
+        ("order 17 not found.", "order * not found."),
+        (
+            "no user 3f2a91c0-7be4-4d18-9c3b-0a1b2c3d4e5f: gone",
+            "no user *: gone",
+        ),
+        (
+            "connect to 10.0.0.1:5432 failed after 1.5s.",
+            "connect to * failed after *.",
+        ),
+        (
+            "charge ch_MmlLrLkdIwHuix of -12.50 for ann@example.com",
+            "charge * of * for *",
+        ),
+        (
+            "order=ord_deadbeef status=open items=[1, 2, 3]",
+            "order=* status=open items=[*]",
+        ),
+        (
+            "GET https://shop/orders/17/items at 2026-03-01T09:30:00Z",
+            "GET https://shop/orders/*/items at *",
+        ),
+        (
+            "ConnectionRefused: missing field `unit_price`",
+            "ConnectionRefused: missing field `unit_price`",
+        ),
+        ("注文17が見つかりません", "注文*が見つかりません"),
+    ] {
+        assert_eq!(fold(error), folded);
+    }
+}
+
+#[test]
+fn random_ids_almost_never_split_a_group() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let groups: BTreeSet<_> = (0..20_000)
+        .map(|_| {
+            let token: String = (0..14).map(|_| random.alphanumeric()).collect();
+            fold(&format!("ch_{token} of {:08x} failed", random.u32(..)))
+        })
+        .collect();
+    assert_eq!(groups, ["* of * failed".into()].into());
+}
+
+#[test]
+fn a_selection_gives_each_id_as_often_as_it_was_counted() {
+    let (twin, other, now) = (fixture(0), fixture(1), SystemTime::now());
+    let mut selection = Selection::from_iter([twin.id, twin.id]);
+    let claims = [&other, &twin, &twin, &twin].map(|message| selection.claim(message, now));
+    assert_eq!(claims, [false, true, true, false]);
+    assert!(selection.is_empty());
+}
+
+#[test]
+fn everything_means_nothing_that_overtook_by_priority() {
+    let message = fixture(0);
+    let (parked, second) = (message.parked_at.unwrap(), Duration::from_secs(1));
+    let claimed = |began, now| Selection::oldest(1, began).claim(&message, now);
+    assert!(claimed(parked + second, parked + second));
+    assert!(!claimed(parked - second, parked + second));
+    assert!(
+        claimed(parked - second * 9, parked - second * 8),
+        "its worker's clock is ahead"
+    );
+}
+
+#[test]
+fn a_pause_is_not_made_up_for_with_a_burst() {
+    let (mut pace, start) = (Pace::new(Duration::from_millis(100)), Instant::now());
+    assert_eq!(pace.due(start), None);
+    assert_eq!(pace.due(start), Some(start + Duration::from_millis(100)));
+    let later = start + Duration::from_secs(60);
+    assert_eq!(pace.due(later), None);
+    assert_eq!(pace.due(later), Some(later + Duration::from_millis(50)));
+}
+
+#[test]
+fn a_rate_that_is_no_rate_is_refused() {
+    for rate in [0.0, -1.0, f64::NAN, 0.001] {
+        assert!(Run::default().rate(rate).interval().is_err(), "{rate}");
+    }
+    assert!(Run::default().rate(1.0 / 60.0).interval().is_ok());
+}
+
+/// After how many of 100,000 replays it stops, if `parked` gives the arrivals by then.
+fn stops_after(parked: impl Fn(u64) -> u64) -> Option<u64> {
+    let mut relapse = Relapse::default();
+    (0..100_000).step_by(25).find(|&replayed| {
+        let parked = parked(replayed);
+        relapse.is_evident(Tally { replayed, parked })
+    })
+}
+
+#[test]
+fn a_relapse_is_noticed_soon_however_late_it_begins() {
+    assert_eq!(stops_after(|replayed| replayed), Some(25));
+    assert_eq!(
+        stops_after(|replayed| replayed.saturating_sub(50_000)),
+        Some(51_000)
+    );
+    assert_eq!(stops_after(|replayed| replayed / 4), None);
+    assert_eq!(stops_after(|_| 9), None);
+}
+
+fn values() -> impl Strategy<Value = AMQPValue> {
+    let bytes = || prop::collection::vec(any::<u8>(), 0..6);
+    let leaf = prop_oneof![
+        any::<String>().prop_map(from_text),
+        bytes().prop_map(from_text),
+        bytes().prop_map(|bytes| AMQPValue::ByteArray(bytes.into())),
+        any::<i64>().prop_map(AMQPValue::LongLongInt),
+        any::<u64>().prop_map(AMQPValue::Timestamp),
+        any::<f32>().prop_map(AMQPValue::Float),
+        any::<f64>().prop_map(AMQPValue::Double),
+    ];
+    leaf.prop_recursive(3, 12, 3, |inner| {
+        prop_oneof![
+            prop::collection::vec(inner.clone(), 0..3)
+                .prop_map(|items| AMQPValue::FieldArray(items.into())),
+            prop::collection::vec(("(?s).{0,5}", inner), 0..3)
+                .prop_map(|entries| AMQPValue::FieldTable(table(entries))),
+        ]
+    })
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn an_export_loses_nothing(value in values(), body: Vec<u8>, error in "(?s).{0,20}") {
+        let properties = BasicProperties::default().with_headers(table([("h", value)]));
+        let message = Parked { properties, error, body: body.into(), ..fixture(0) };
+        let line = message.to_json();
+        prop_assert!(!line.contains(char::is_control));
+        prop_assert_eq!(Parked::from_json(&line), Ok(message));
+    }
+
+    #[test]
+    fn any_text_folds_and_never_grows(error in "[a-fA-F0-9é_=@.:/, -]{0,30}") {
+        prop_assert!(fold(&error).len() <= error.len());
+    }
+}
