@@ -1,0 +1,168 @@
+//! `dlx replay`
+
+use std::path::{Path, PathBuf};
+
+use dlx_retry::ParkingLot;
+use dlx_retry::parking_lot::{Ending, Run};
+
+use super::change::{Change, Task, Verb};
+use crate::broker::Broker;
+use crate::exit::{Code, Outcome};
+use crate::export_file::{Export, Lines};
+use crate::groups::Groups;
+use crate::{terminal, values, words};
+
+const REPLAY: Verb = Verb {
+    plain: "replay",
+    doing: "Replaying",
+    done: "Replayed",
+};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// At most this many a second, or as in 600/m [default: no limit]
+    #[arg(long, value_parser = values::rate)]
+    rate: Option<f64>,
+
+    /// Send the messages in this export, each in place of the parked one with its id
+    #[arg(long, value_name = "FILE", conflicts_with = "all")]
+    from: Option<PathBuf>,
+
+    /// What to do with the export's messages that are no longer parked [default: send, unless
+    /// others still are]
+    #[arg(long, value_name = "WHAT", requires = "from")]
+    missing: Option<Missing>,
+
+    /// Don't stop when messages are being parked again
+    #[arg(long)]
+    keep_going: bool,
+
+    #[command(flatten)]
+    change: Change,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Missing {
+    /// They were purged
+    Send,
+    /// They have been replayed already
+    Skip,
+}
+
+pub(crate) async fn run(args: Args, broker: &Broker, json: bool) -> Outcome {
+    args.change.check(args.from.is_some())?;
+    broker
+        .with_lot(&args.change.queue, async |lot| match &args.from {
+            Some(path) => from_file(lot, &args, path, json).await,
+            None => from_lot(lot, &args, json).await,
+        })
+        .await
+}
+
+async fn from_lot(lot: &mut ParkingLot, args: &Args, json: bool) -> Outcome {
+    let change = &args.change;
+    // Counting first would nearly double the time of a replay at full speed.
+    let at_once = change.all && change.limit.is_none() && args.rate.is_none() && !change.dry_run;
+    let (selection, groups) = if at_once {
+        (lot.select_all().await?, Groups::default())
+    } else {
+        change.select(lot).await?
+    };
+    if let Some(note) = groups.unreadable_note(&change.queue) {
+        terminal::tell(note);
+    }
+    let count = selection.len();
+    let Some(task) = change.propose(&REPLAY, count, &groups, &args.how(count), json)? else {
+        return Ok(());
+    };
+    let replayed = lot.replay(selection, args.run(&task)).await;
+    task.finish(replayed)
+}
+
+async fn from_file(lot: &mut ParkingLot, args: &Args, path: &Path, json: bool) -> Outcome {
+    let change = &args.change;
+    let mut export = Export::open(path)?;
+    let mut groups = Groups::default();
+    let mut missing = export.index(|message| {
+        let wanted = change.filter.matches(message) && change.limit != Some(groups.total);
+        if wanted {
+            lot.check(message)?;
+            groups.add(message);
+        }
+        Ok(wanted)
+    })?;
+
+    let mut parked = Lines::default();
+    let bar = terminal::progress("Counting", lot.depth().await?);
+    let selecting = lot.select(Some(missing.len()), |message| {
+        bar.inc(1);
+        let line = missing.take(message.id);
+        line.map(|line| parked.insert(line)).is_some()
+    });
+    let selection = selecting.await?;
+    drop(bar);
+
+    if missing.len() > 0 {
+        let gone = format!(
+            "no longer parked: {} of {} in {}",
+            words::number(missing.len()),
+            words::messages(groups.total),
+            path.display()
+        );
+        match args.missing {
+            // That is how a file looks after half a replay.
+            None if parked.len() > 0 => {
+                return Err(Code::Usage.because(format!(
+                    "{gone}. Add `--missing skip` if those were replayed, or `--missing send` if \
+                     they were purged. Nothing was sent"
+                )));
+            }
+            Some(Missing::Skip) => {
+                terminal::tell(words::safe(&format!("Skipping what is {gone}.")));
+                (missing, groups) = Default::default();
+            }
+            _ => terminal::tell(words::safe(&format!(
+                "Including what is {gone}. Any that were replayed before will run twice."
+            ))),
+        }
+    }
+
+    let count = parked.len() + missing.len();
+    let Some(task) = change.propose(&REPLAY, count, &groups, &args.how(count), json)? else {
+        return Ok(());
+    };
+    let mut result = lot
+        .replay_edited(selection, args.run(&task), |original| {
+            let line = parked.take(original.id);
+            line.map(|line| export.read(line)).transpose()
+        })
+        .await;
+    if missing.len() > 0 && matches!(&result, Ok(report) if report.ending == Ending::Finished) {
+        let lines = missing.in_file_order().into_iter();
+        let messages = lines.map(|line| export.read(line));
+        result = lot.restore(messages, args.run(&task)).await;
+    }
+    task.finish(result)
+}
+
+impl Args {
+    fn run<'a>(&self, task: &'a Task<'_>) -> Run<'a> {
+        let mut run = task.run();
+        if let Some(rate) = self.rate {
+            run = run.rate(rate);
+        }
+        if self.keep_going {
+            run = run.keep_going();
+        }
+        run
+    }
+
+    fn how(&self, count: u64) -> String {
+        let pace = self.rate.map_or("at full speed".into(), |rate| {
+            let span = words::span((count as f64 / rate) as u64);
+            let rate = (rate * 1000.0).round() / 1000.0;
+            format!("at {rate} a second (about {span})")
+        });
+        format!(" to {} {pace}", self.change.queue)
+    }
+}

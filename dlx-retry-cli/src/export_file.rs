@@ -1,0 +1,168 @@
+//! Export files: one message a line.
+
+use std::collections::BTreeSet;
+use std::fs::{File, OpenOptions};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+use dlx_retry::parking_lot::{Id, Parked};
+
+use crate::exit::{Code, Outcome};
+
+/// Some of a file's lines, by id and offset. Several can have one id.
+#[derive(Default)]
+pub(crate) struct Lines(BTreeSet<(Id, u64)>);
+
+impl Lines {
+    pub(crate) fn len(&self) -> u64 {
+        self.0.len() as u64
+    }
+
+    pub(crate) fn insert(&mut self, line: (Id, u64)) {
+        self.0.insert(line);
+    }
+
+    /// Removes the first line with this id.
+    pub(crate) fn take(&mut self, id: Id) -> Option<(Id, u64)> {
+        let line = *self.0.range((id, 0)..=(id, u64::MAX)).next()?;
+        self.0.take(&line)
+    }
+
+    pub(crate) fn in_file_order(self) -> Vec<(Id, u64)> {
+        let mut lines = Vec::from_iter(self.0);
+        lines.sort_unstable_by_key(|(_, offset)| *offset);
+        lines
+    }
+}
+
+/// Read once to check every line, and again line by line, so that no body is kept in memory.
+pub(crate) struct Export {
+    path: PathBuf,
+    file: BufReader<File>,
+}
+
+impl Export {
+    pub(crate) fn open(path: &Path) -> Outcome<Self> {
+        let unreadable = |cause: &dyn std::fmt::Display| {
+            Code::Usage.because(format!("cannot read {}: {cause}", path.display()))
+        };
+        if !path
+            .metadata()
+            .map_err(|error| unreadable(&error))?
+            .is_file()
+        {
+            return Err(unreadable(
+                &"it is read twice, so it must be a regular file",
+            ));
+        }
+        Ok(Self {
+            path: path.into(),
+            file: BufReader::new(File::open(path).map_err(|error| unreadable(&error))?),
+        })
+    }
+
+    /// Reads every line, and gives those that are `wanted`, or names the first bad one.
+    pub(crate) fn index(
+        &mut self,
+        mut wanted: impl FnMut(&Parked) -> Result<bool, dlx_retry::Error>,
+    ) -> Outcome<Lines> {
+        let (mut lines, mut offset) = (Lines::default(), 0);
+        for number in 1u64.. {
+            let mut check = || {
+                let (length, message) = self.next_line()?;
+                if let Some(message) = message
+                    && wanted(&message).map_err(io::Error::other)?
+                {
+                    lines.insert((message.id, offset));
+                }
+                io::Result::Ok(length)
+            };
+            match check() {
+                Ok(0) => break,
+                Ok(length) => offset += length,
+                Err(error) => {
+                    let path = self.path.display();
+                    let message = format!("{path}, line {number}: {error}. Nothing was sent");
+                    return Err(Code::Usage.because(message));
+                }
+            }
+        }
+        Ok(lines)
+    }
+
+    pub(crate) fn read(&mut self, (id, offset): (Id, u64)) -> io::Result<Parked> {
+        self.file.seek(SeekFrom::Start(offset))?;
+        match self.next_line() {
+            Ok((_, Some(message))) if message.id == id => Ok(message),
+            _ => Err(io::Error::other(format!(
+                "{} has changed since it was checked",
+                self.path.display()
+            ))),
+        }
+    }
+
+    /// The line's length, and its message unless it is blank.
+    fn next_line(&mut self) -> io::Result<(u64, Option<Parked>)> {
+        let mut line = String::new();
+        let length = self
+            .file
+            .read_line(&mut line)
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::InvalidData => {
+                    io::Error::other("it is not UTF-8; save the file as UTF-8")
+                }
+                _ => error,
+            })?;
+        // Windows editors begin a file with a byte order mark, and files get joined.
+        let message = match line.trim_start_matches('\u{feff}').trim() {
+            "" => None,
+            json => Some(Parked::from_json(json).map_err(io::Error::other)?),
+        };
+        Ok((length as u64, message))
+    }
+}
+
+/// Where a purge saves what it deletes.
+pub(crate) struct Archive(File);
+
+impl Archive {
+    /// An existing file may be the only copy of an earlier purge.
+    pub(crate) fn check_is_new(path: &Path) -> Outcome {
+        if path.symlink_metadata().is_ok() {
+            let message = format!("{} exists; save to a new file", path.display());
+            return Err(Code::Usage.because(message));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn create(path: &Path) -> Outcome<Self> {
+        create_durably(path).map(Self).map_err(|error| {
+            Code::Failed.because(format!("cannot create {}: {error}", path.display()))
+        })
+    }
+
+    /// Returns once they are on the disk.
+    pub(crate) fn append(&mut self, messages: &[Parked]) -> io::Result<()> {
+        let lines = messages.iter().map(|message| message.to_json() + "\n");
+        let whole = self.0.stream_position()?;
+        let written = self.0.write_all(lines.collect::<String>().as_bytes());
+        if written.is_err() {
+            // Half a line would make `replay --from` refuse the file.
+            let _ = self.0.set_len(whole);
+        }
+        written.and_then(|()| self.0.sync_data())
+    }
+}
+
+fn create_durably(path: &Path) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    options.write(true).create_new(true);
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    let file = options.open(path)?;
+    #[cfg(unix)]
+    if let Some(directory) = std::path::absolute(path)?.parent() {
+        File::open(directory)?.sync_all()?;
+    }
+    Ok(file)
+}

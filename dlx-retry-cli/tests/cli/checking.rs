@@ -1,0 +1,91 @@
+//! `check`.
+
+use dlx_retry::Policy;
+use serde_json::json;
+
+use crate::site::{Ran, Site, until};
+
+/// Policies show a moment after they are set.
+async fn check_until(site: &Site, words: &str) -> Ran {
+    until(words, async || {
+        site.managed("check Q").await.contains(words)
+    })
+    .await;
+    site.managed("check Q").await
+}
+
+#[tokio::test]
+async fn a_fresh_topology_is_sound_even_to_an_account_that_can_only_look() {
+    let site = Site::new().await;
+    let url = site.account(["^$", "^$", "^$"]);
+    let result = site
+        .managed(&format!("check Q --json --url {url}"))
+        .await
+        .exits(0)
+        .json();
+    let findings = result["findings"].as_array().unwrap();
+    assert_eq!(*findings, Vec::<serde_json::Value>::new());
+    site.dlx("check Q").await.exits(2).says("--management");
+}
+
+#[tokio::test]
+async fn policies_that_override_our_arguments_are_dangers() {
+    let site = Site::new().await;
+    let policy = |kind: &str, suffix: &str, objects: &str, definition| {
+        let pattern = format!("^{}{suffix}$", site.queue);
+        let body = json!({ "pattern": pattern, "apply-to": objects, "definition": definition });
+        site.put(&format!("{kind}/%2f/{}-{objects}", site.queue), body);
+    };
+    policy(
+        "operator-policies",
+        ".parked",
+        "queues",
+        json!({ "message-ttl": 60_000 }),
+    );
+    policy("policies", "", "queues", json!({ "overflow": "drop-head" }));
+    policy(
+        "policies",
+        ".move",
+        "exchanges",
+        json!({ "alternate-exchange": "elsewhere" }),
+    );
+
+    check_until(&site, "Found 3 dangers")
+        .await
+        .exits(6)
+        .says(".parked: a policy sets message-ttl to 60000")
+        .says("remedy: remove message-ttl from the operator policy")
+        .says("dead-lettering is at most once")
+        .says("gives it an alternate exchange");
+}
+
+#[tokio::test]
+async fn missing_pieces_are_dangers() {
+    let site = Site::new().await;
+    site.channel
+        .exchange_delete(site.name("Q.return").into(), Default::default())
+        .await
+        .unwrap();
+    site.channel
+        .queue_delete(site.name("Q.retry.1.50ms").into(), Default::default())
+        .await
+        .unwrap();
+    let checked = site.managed("check Q --backoff 50ms").await.exits(6);
+    checked
+        .says(".return: the exchange is missing")
+        .says(".50ms: the holding queue is missing");
+}
+
+#[tokio::test]
+async fn a_drained_holding_queue_of_an_old_schedule_is_only_a_note() {
+    let site = Site::new().await;
+    site.declare(Policy::default().backoff("1s".parse().unwrap()))
+        .await;
+    let noted = async || {
+        site.managed("check Q --backoff 1s")
+            .await
+            .exits(0)
+            .contains(".50ms: it belongs to an old")
+    };
+    until("it is noted", noted).await;
+}

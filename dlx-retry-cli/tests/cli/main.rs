@@ -1,0 +1,13 @@
+//! The `dlx` binary against a real broker.
+
+mod checking;
+mod exporting;
+mod looking;
+mod planning;
+mod purging;
+mod replaying;
+mod site;
+#[cfg(target_os = "linux")]
+mod terminal;
+mod trouble;
+mod unreadable;
