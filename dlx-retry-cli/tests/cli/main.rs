@@ -1,5 +1,6 @@
 //! The `dlx` binary against a real broker.
 
+mod broker_limits;
 mod checking;
 mod exporting;
 mod looking;
@@ -9,5 +10,4 @@ mod replaying;
 mod site;
 #[cfg(target_os = "linux")]
 mod terminal;
-mod trouble;
 mod unreadable;
