@@ -19,8 +19,9 @@ const QUEUE: &str = "dlx-webhooks";
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let stage = Stage::set().await?;
+    // The spans are for a tracing backend, and would crowd the terminal.
     tracing_subscriber::fmt()
-        .with_env_filter("dlx_retry=info")
+        .with_env_filter("dlx_retry=info,dlx_retry::telemetry=off")
         .with_target(false)
         .without_time()
         .init();
