@@ -34,7 +34,7 @@
 //! | add layers, hooks or an outage pause | [`Consumer`] |
 //! | connect, fail over, check health and shut down | [`Worker`], [`Address`] |
 //! | keep a lapin loop of your own | [`DeadLetterLayer`] |
-//! | inspect and replay parked messages | `ParkingLot`, or the `dlx` command |
+//! | inspect and replay parked messages | [`ParkingLot`], or the `dlx` command |
 //! | read `x-death` | [`Death`] |
 //!
 //! # Features

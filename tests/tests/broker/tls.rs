@@ -57,6 +57,22 @@ async fn amqps_works_with_a_private_ca_and_a_client_certificate_and_names_a_wron
     scene.finish(worker).await;
     assert_eq!(calls.attempts(), [1, 2, 3, 4]);
 
+    // With nothing but the URL, the system's certificates decide whether the broker is trusted.
+    let folder = tempfile::tempdir().unwrap();
+    for (system, failure) in [(&ours, "alert"), (&stranger, "UnknownIssuer")] {
+        let store = folder.path().join("store.pem");
+        std::fs::write(&store, system.pem()).unwrap();
+        let mut worker = tokio::process::Command::new(env!("CARGO_BIN_EXE_fragile_worker"));
+        worker
+            .args([&url, &scene.queue, "quorum", "journal"])
+            .env("SSL_CERT_FILE", store)
+            .kill_on_drop(true);
+        let said =
+            String::from_utf8(within("the worker", worker.output()).await.unwrap().stderr).unwrap();
+        // The broker's alert asks for a client certificate, after we have accepted its own.
+        assert!(said.contains(failure), "{said}");
+    }
+
     for wrong in [
         with_identity(Address::from(&url), issue(&ours, "worker")),
         trusting(),
