@@ -72,6 +72,7 @@ mod queue;
 mod quick_retry;
 mod record;
 mod schedule;
+mod scheduling;
 mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use tracing::{Instrument, Span};
 use super::{Job, Pipeline};
 use crate::failure::{Decision, Wish, decision_in, describe, without_json};
 use crate::record::copy::MAX_ERROR;
+use crate::scheduling::step_aside;
 use crate::text::printable;
 use crate::{Error, ErrorKind, Failure};
 
@@ -51,7 +53,7 @@ impl Pipeline {
         ticket: Option<OwnedSemaphorePermit>,
     ) -> Ending {
         let call = async {
-            let mut service = self.service.lock().await;
+            let mut service = self.service.clone().lock_owned().await;
             service.ready().await.map_err(unready)?;
             job.ran.store(true, Ordering::Relaxed);
             Ok(span.in_scope(|| service.call(job.message.clone())))
@@ -59,7 +61,12 @@ impl Pipeline {
         let called = job
             .unless_stopped(AssertUnwindSafe(call).catch_unwind())
             .await;
+        // The next in line is woken on this thread, which the handler may now block.
+        let others_wait = ticket.is_some() || Arc::strong_count(&self.service) > 1;
         drop(ticket);
+        if others_wait {
+            step_aside().await;
+        }
         let started = Instant::now();
         let result = match called {
             None => return Ending::Interrupted,

@@ -123,7 +123,7 @@ pub(crate) struct Pipeline {
     /// Wakes whoever would rather not wait for a stuck move.
     pub(crate) move_waits: Notify,
     settings: Settings,
-    service: tokio::sync::Mutex<Inner>,
+    service: Arc<tokio::sync::Mutex<Inner>>,
     context: Arc<Context>,
     gate: Gate,
     pardons: Mutex<Pardons>,
@@ -147,7 +147,7 @@ impl Pipeline {
             outage: settings.outage_threshold.map(Outage::new),
             broken: SetOnce::new(),
             move_waits: Notify::new(),
-            service: service.into(),
+            service: Arc::new(service.into()),
             context: Arc::new(context),
             pardons: Mutex::default(),
             timeout_millis: (queue.policy.timeout.as_millis() as u64).into(),

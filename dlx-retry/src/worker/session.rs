@@ -20,6 +20,7 @@ use super::supervisor::Supervisor;
 use crate::amqp::{Connection, short};
 use crate::managed::Declarer;
 use crate::pipeline::{Batch, Line, Pass, Source};
+use crate::scheduling::step_aside;
 use crate::{Error, ErrorKind, Status};
 
 /// How often the broker is asked whether it still knows of any consumer.
@@ -28,6 +29,8 @@ const WATCHDOG: Duration = Duration::from_secs(4);
 const MISSES: u32 = 4;
 /// How long a shutdown waits for each of the broker's replies.
 const GOODBYE: Duration = Duration::from_secs(1);
+/// How many deliveries are dispatched before other tasks get a turn.
+const BURST: usize = 256;
 
 /// Dropping it tells its jobs that the channel is lost, and closes that.
 pub(super) struct Session<'a> {
@@ -169,18 +172,20 @@ impl<'a> Session<'a> {
     /// Runs until the subscription ends, and says why it did.
     async fn dispatch_all(&mut self) -> Error {
         loop {
-            match self.deliveries.next().await {
-                Some(Ok(delivery)) => self.dispatch(delivery),
-                Some(Err(error)) => return Error::amqp(&error),
-                None => {
-                    return Error::new(
-                        ErrorKind::NotFound,
-                        "the broker cancelled the consumer; the queue may have been deleted",
-                    );
+            for _ in 0..BURST {
+                match self.deliveries.next().await {
+                    Some(Ok(delivery)) => self.dispatch(delivery),
+                    Some(Err(error)) => return Error::amqp(&error),
+                    None => {
+                        return Error::new(
+                            ErrorKind::NotFound,
+                            "the broker cancelled the consumer; the queue may have been deleted",
+                        );
+                    }
                 }
             }
             // lapin's stream never yields by itself while it has deliveries.
-            tokio::task::coop::consume_budget().await;
+            step_aside().await;
         }
     }
 

@@ -7,6 +7,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::batching::Batching;
 use crate::pipeline::Settlement;
+use crate::scheduling::step_aside;
 
 /// Runs until every sender is gone, or a write fails.
 pub(super) async fn settle_all(
@@ -17,7 +18,7 @@ pub(super) async fn settle_all(
     let mut batch = Vec::new();
     while settlements.recv_many(&mut batch, usize::MAX).await > 0 {
         // Handlers that are about to finish join this batch, at no cost in waiting.
-        tokio::task::yield_now().await;
+        step_aside().await;
         batch.extend(std::iter::from_fn(|| settlements.try_recv().ok()));
         let frames = batching.frames(&mut batch);
         try_join_all(

@@ -84,6 +84,39 @@ async fn a_slow_handler_holds_back_no_ack_and_is_covered_by_none() {
     assert_eq!((calls.count(), scene.depth(&scene.queue).await), (501, 0));
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_handler_that_blocks_its_thread_holds_back_no_other() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    scene
+        .start(calls.failing(&scene.queue, quick()))
+        .await
+        .stop()
+        .await;
+    scene.publish_many("order", 4_100).await;
+
+    // Every 200th call blocks until several prefetch windows have gone by.
+    let (started, stalled) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+    let stalls = stalled.clone();
+    let consumer = calls.consumer(&scene.queue, quick(), move |_| {
+        let (started, stalls) = (started.clone(), stalls.clone());
+        async move {
+            let (number, began) = (started.fetch_add(1, SeqCst), std::time::Instant::now());
+            while number % 200 == 0
+                && started.load(SeqCst) < number + 64
+                && stalls.load(SeqCst) == 0
+            {
+                std::thread::sleep(ms(1));
+                stalls.fetch_add(usize::from(began.elapsed() > ms(10_000)), SeqCst);
+            }
+            Ok(())
+        }
+    });
+    let worker = scene.start(consumer).await;
+    calls.reach(4_100).await;
+    scene.finish(worker).await;
+    assert_eq!(stalled.load(SeqCst), 0);
+}
+
 #[dead_letter(retries = 1, backoff = "20ms")]
 async fn collect(
     Json(number): Json<u32>,
