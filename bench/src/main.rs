@@ -29,12 +29,12 @@ struct Options {
     /// How often each row runs, in place of the scenario's own number.
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: Option<u16>,
-    /// Sweeps the rivals' main setting: shove's consumers, and queuey's publishing channels.
-    #[arg(long, value_delimiter = ',', conflicts_with = "write", value_parser = clap::value_parser!(u16).range(1..=256))]
-    sweep: Vec<u16>,
     /// Updates results.json, and the tables and the chart in docs/.
     #[arg(long)]
     write: bool,
+    /// Only rewrites the tables and the chart, from results.json.
+    #[arg(long, exclusive = true)]
+    report: bool,
     #[arg(long, hide = true)]
     child: Option<String>,
 }
@@ -45,13 +45,11 @@ async fn main() -> Result<()> {
     if let Some(task) = &options.child {
         return child::serve(serde_json::from_str(task)?).await;
     }
-    ensure!(!cfg!(debug_assertions), "build with --release");
-    let mut scenarios = scenarios::select(&options.scenarios, &options.rows)?;
-    if !options.sweep.is_empty() {
-        scenarios
-            .iter_mut()
-            .for_each(|scenario| scenario.sweep(&options.sweep));
+    if options.report {
+        return report::write(&Results::load()?);
     }
+    ensure!(!cfg!(debug_assertions), "build with --release");
+    let scenarios = scenarios::select(&options.scenarios, &options.rows)?;
     // The test broker collects statistics ten times as often as a stock one.
     let builder = Broker::builder().config("collect_statistics_interval = 5000");
     let mut rig = Rig::new(builder.stock_timers().start().await?).await?;
@@ -59,13 +57,12 @@ async fn main() -> Result<()> {
     for scenario in &scenarios {
         let table = measure(&mut rig, scenario, options.rounds).await?;
         println!("{}\n\n{}", scenario.name, report::table(scenario, &table));
+        if options.write {
+            report::write(&Results::save(rig.describe(), scenario.name, &table)?)?;
+        }
         results.tables.insert(scenario.name.into(), table);
     }
     println!("{}", report::targets(&results));
-    if options.write {
-        results.setting = rig.describe();
-        report::write(&results.save()?)?;
-    }
     Ok(())
 }
 

@@ -28,7 +28,7 @@ pub enum Metric {
 pub type Sample = BTreeMap<Metric, f64>;
 
 /// Every round's value, by row and metric.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Table(BTreeMap<String, BTreeMap<Metric, Vec<f64>>>);
 
 #[derive(Clone, Copy)]
@@ -65,17 +65,23 @@ pub struct Results {
 }
 
 impl Results {
-    /// Keeps the saved scenarios that didn't run, unless they come from another setting.
-    pub fn save(mut self) -> Result<Self> {
-        let saved: Self = match fs::read(FILE) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Self::default(),
-            read => serde_json::from_slice(&read?)?,
-        };
-        if saved.setting == self.setting {
-            self.tables = saved.tables.into_iter().chain(self.tables).collect();
+    pub fn load() -> Result<Self> {
+        match fs::read(FILE) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
+            read => Ok(serde_json::from_slice(&read?)?),
         }
-        fs::write(FILE, serde_json::to_string(&self)? + "\n")?;
-        Ok(self)
+    }
+
+    /// Keeps the other scenarios' samples, unless they come from another setting.
+    pub fn save(setting: String, scenario: &str, table: &Table) -> Result<Self> {
+        let mut saved = Self::load()?;
+        if saved.setting != setting {
+            saved.setting = setting;
+            saved.tables.clear();
+        }
+        saved.tables.insert(scenario.into(), table.clone());
+        fs::write(FILE, serde_json::to_string(&saved)? + "\n")?;
+        Ok(saved)
     }
 }
 

@@ -39,27 +39,6 @@ pub struct Row {
     pub window: u32,
 }
 
-impl Scenario {
-    /// Replaces the rows with one for each tuned rival at each width.
-    pub fn sweep(&mut self, widths: &[u16]) {
-        let at = |row: &Row, width| {
-            let contender = match row.contender {
-                Queuey { .. } => queuey(width),
-                Shove { .. } => shove(width),
-                _ => return None,
-            };
-            let name = format!("{} at {width}", row.name);
-            Some(Row {
-                name,
-                contender,
-                ..*row
-            })
-        };
-        let swept = |row| widths.iter().filter_map(move |&width| at(row, width));
-        self.rows = self.rows.iter().flat_map(swept).collect();
-    }
-}
-
 fn row(name: &str, contender: Contender, messages: u32) -> Row {
     Row {
         name: name.into(),
@@ -69,12 +48,20 @@ fn row(name: &str, contender: Contender, messages: u32) -> Row {
     }
 }
 
-fn queuey(channels: u16) -> Contender {
-    Queuey { channels }
+fn queuey(channels: u16, messages: u32) -> Row {
+    row(
+        &format!("queuey, {channels} channels"),
+        Queuey { channels },
+        messages,
+    )
 }
 
-fn shove(consumers: u16) -> Contender {
-    Shove { consumers }
+fn shove(consumers: u16, messages: u32) -> Row {
+    row(
+        &format!("shove, {consumers} consumers"),
+        Shove { consumers },
+        messages,
+    )
 }
 
 pub fn all() -> Vec<Scenario> {
@@ -100,14 +87,15 @@ pub fn all() -> Vec<Scenario> {
     };
     vec![
         Scenario {
-            rounds: 5,
+            rounds: 7,
             rows: vec![
                 row("lapin", Plain(Quorum), 51_200),
                 row("dlx-retry", Ours(Quorum), 51_200),
                 row("lapin, classic", Plain(Classic), 51_200),
                 row("dlx-retry, classic", Ours(Classic), 51_200),
-                row("queuey", queuey(256), 25_600),
-                row("shove", shove(32), 25_600),
+                row("queuey", Queuey { channels: 8 }, 25_600),
+                shove(4, 25_600),
+                shove(8, 25_600),
                 row("shove, batch handler", ShoveBatches, 51_200),
             ],
             ..success.clone()
@@ -119,8 +107,8 @@ pub fn all() -> Vec<Scenario> {
                 row("lapin", Plain(Quorum), 3_000),
                 row("dlx-retry", Ours(Quorum), 3_000),
                 row("dlx-retry, classic", Ours(Classic), 3_000),
-                row("queuey", queuey(256), 3_000),
-                row("shove", shove(32), 3_000),
+                row("queuey", Queuey { channels: 8 }, 3_000),
+                shove(4, 3_000),
             ],
             ..success.clone()
         },
@@ -130,8 +118,8 @@ pub fn all() -> Vec<Scenario> {
             rows: vec![
                 row("lapin", Plain(Quorum), 25_000),
                 row("dlx-retry", Ours(Quorum), 25_000),
-                row("queuey", queuey(256), 25_000),
-                row("shove", shove(32), 25_000),
+                row("queuey", Queuey { channels: 8 }, 25_000),
+                shove(16, 25_000),
             ],
             ..success.clone()
         },
@@ -151,8 +139,10 @@ pub fn all() -> Vec<Scenario> {
                 row("dlx-retry, nack", Ours(Quorum), 20_000),
                 row("lapin, move", Plain(Classic), 20_000),
                 row("dlx-retry, move", Ours(Classic), 20_000),
-                row("queuey", queuey(256), 3_000),
-                row("shove", shove(32), 10_000),
+                queuey(32, 3_000),
+                queuey(256, 3_000),
+                shove(64, 10_000),
+                shove(128, 10_000),
             ],
             ..fail.clone()
         },
@@ -162,8 +152,8 @@ pub fn all() -> Vec<Scenario> {
             rows: vec![
                 row("dlx-retry, nack", Ours(Quorum), 2_000),
                 row("dlx-retry, move", Ours(Classic), 2_000),
-                row("queuey", queuey(256), 2_000),
-                row("shove", shove(32), 2_000),
+                queuey(32, 2_000),
+                shove(64, 2_000),
             ],
             ..fail.clone()
         },
@@ -173,8 +163,8 @@ pub fn all() -> Vec<Scenario> {
             rows: vec![
                 row("dlx-retry, nack", Ours(Quorum), 10_000),
                 row("dlx-retry, move", Ours(Classic), 10_000),
-                row("queuey", queuey(256), 500),
-                row("shove", shove(32), 10_000),
+                queuey(32, 500),
+                shove(128, 10_000),
             ],
             ..fail.clone()
         },
@@ -203,9 +193,10 @@ pub fn all() -> Vec<Scenario> {
             columns: &[Arrived, Cpu],
             rows: vec![
                 row("lapin", Plain(Quorum), 15_000),
+                row("lapin, with headers", PlainWithHeaders, 15_000),
                 row("dlx-retry", Ours(Quorum), 15_000),
-                row("queuey", queuey(256), 10_000),
-                row("shove", shove(32), 10_000),
+                queuey(256, 10_000),
+                shove(8, 15_000),
             ],
             ..success.clone()
         },
@@ -216,8 +207,8 @@ pub fn all() -> Vec<Scenario> {
             rows: vec![
                 row("lapin", Plain(Quorum), 10_000),
                 row("dlx-retry", Ours(Quorum), 10_000),
-                row("queuey", queuey(256), 10_000),
-                row("shove", shove(32), 10_000),
+                queuey(32, 10_000),
+                shove(64, 10_000),
             ],
             ..success.clone()
         },

@@ -26,6 +26,8 @@ pub enum Kind {
 pub enum Contender {
     /// A lapin loop on dlx-retry's queues.
     Plain(Kind),
+    /// Parks with headers like those that dlx-retry writes.
+    PlainWithHeaders,
     Ours(Kind),
     OursDefaults,
     Queuey {
@@ -49,7 +51,9 @@ impl Contender {
     pub async fn declare(self, url: &str, work: Work) -> Result<SideQueues> {
         match self {
             Self::Plain(kind) | Self::Ours(kind) => ours::declare(url, kind, work).await,
-            Self::OursDefaults => ours::declare(url, Kind::Quorum, work).await,
+            Self::PlainWithHeaders | Self::OursDefaults => {
+                ours::declare(url, Kind::Quorum, work).await
+            }
             Self::Queuey { .. } => queuey::declare::<queuey::Tuned>(url, work).await,
             Self::QueueyDefaults => queuey::declare::<queuey::Stock>(url, work).await,
             Self::Shove { .. } | Self::ShoveBatches | Self::ShoveDefaults => {
@@ -61,7 +65,10 @@ impl Contender {
     /// Runs until the process ends.
     pub async fn consume(self, url: &str, handler: &'static Handler) -> Result<()> {
         match self {
-            Self::Plain(kind) => plain::consume(url, kind, handler).await,
+            Self::Plain(kind) => plain::consume(url, kind, None, handler).await,
+            Self::PlainWithHeaders => {
+                plain::consume(url, Kind::Quorum, Some(plain::parking_headers()), handler).await
+            }
             Self::Ours(kind) => ours::consume(url, kind, Some(PREFETCH), handler).await,
             Self::OursDefaults => ours::consume(url, Kind::Quorum, None, handler).await,
             Self::Queuey { channels } => queuey::consume_tuned(url, channels, handler).await,

@@ -1,7 +1,7 @@
 //! dlx-retry, through its attribute and its worker.
 
 use anyhow::Result;
-use dlx_retry::{Consumer, DeadLetterLayer, Failure, Message, Queue, State, Worker, dead_letter};
+use dlx_retry::{DeadLetterLayer, Failure, Message, Policy, Queue, State, Worker, dead_letter};
 
 use super::{Kind, QUEUE, SideQueues};
 use crate::handler::{Handler, Verdict, Work};
@@ -26,7 +26,7 @@ fn delay(work: Work) -> &'static str {
     if work == Work::FailOnce { "1s" } else { "1h" }
 }
 
-fn policy(work: Work) -> Result<dlx_retry::Policy> {
+fn policy(work: Work) -> Result<Policy> {
     Ok(handle::policy().backoff(delay(work).parse()?))
 }
 
@@ -48,7 +48,7 @@ pub async fn consume(
     prefetch: Option<u16>,
     handler: &'static Handler,
 ) -> Result<()> {
-    let mut consumer: Consumer = handle::on(queue(kind))
+    let mut consumer = handle::on(queue(kind))
         .policy(policy(handler.work)?)
         .state(handler);
     if let Some(prefetch) = prefetch {

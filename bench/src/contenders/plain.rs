@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt};
 use lapin::message::Delivery;
 use lapin::options::{BasicAckOptions, BasicNackOptions, BasicPublishOptions};
-use lapin::types::ShortString;
+use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{Channel, Connection, Consumer};
 
 use super::{Kind, PREFETCH, QUEUE, ours};
@@ -17,7 +17,12 @@ const NACK_ALL: BasicNackOptions = BasicNackOptions {
     requeue: false,
 };
 
-pub async fn consume(url: &str, kind: Kind, handler: &Handler) -> Result<()> {
+pub async fn consume(
+    url: &str,
+    kind: Kind,
+    headers: Option<FieldTable>,
+    handler: &Handler,
+) -> Result<()> {
     let connection = Connection::connect(url, Default::default()).await?;
     let channel = connection.create_channel().await?;
     channel.basic_qos(PREFETCH, Default::default()).await?;
@@ -26,13 +31,37 @@ pub async fn consume(url: &str, kind: Kind, handler: &Handler) -> Result<()> {
         .basic_consume(QUEUE.into(), "".into(), options, arguments)
         .await?;
     let side = ours::side_queues(handler.work);
-    match (handler.work, kind) {
-        (Work::Park, _) => move_all(url, &channel, deliveries, handler, &side.parked).await,
-        (Work::Fail, Kind::Classic) => {
-            move_all(url, &channel, deliveries, handler, &side.holding).await
-        }
-        _ => settle_all(&channel, deliveries, handler).await,
+    let destination = match (handler.work, kind) {
+        (Work::Park, _) => side.parked,
+        (Work::Fail, Kind::Classic) => side.holding,
+        _ => return settle_all(&channel, deliveries, handler).await,
+    };
+    move_all(url, &channel, deliveries, handler, &destination, headers).await
+}
+
+/// As many, and about as long, as those on a copy that dlx-retry parks.
+pub fn parking_headers() -> FieldTable {
+    let time = "2026-01-01T00:00:00.000Z";
+    let mut headers = FieldTable::default();
+    for (name, value) in [
+        ("attempts", "1"),
+        ("error", "failed"),
+        ("first-failure", time),
+        ("handler", "dlx_retry_bench::contenders::ours::handle"),
+        ("host", "localhost"),
+        ("id", "0123456789abcdef"),
+        ("last-failure", time),
+        ("original-exchange", ""),
+        ("original-routing-key", QUEUE),
+        ("queue", QUEUE),
+        ("reason", "permanent"),
+    ] {
+        headers.insert(
+            format!("dlx-retry-{name}").into(),
+            AMQPValue::LongString(value.into()),
+        );
     }
+    headers
 }
 
 /// One frame settles each run of like verdicts, among all the deliveries that have arrived.
@@ -60,13 +89,14 @@ async fn move_all(
     deliveries: Consumer,
     handler: &Handler,
     destination: &str,
+    headers: Option<FieldTable>,
 ) -> Result<()> {
     let connection = Connection::connect(url, Default::default()).await?;
     let copies = connection.create_channel().await?;
     copies.confirm_select(Default::default()).await?;
     let route = [format!("{QUEUE}.move").into(), destination.into()];
     let mut confirmed = deliveries
-        .map(|delivery| copy(delivery, &copies, route.clone(), handler))
+        .map(|delivery| copy(delivery, &copies, route.clone(), headers.clone(), handler))
         .buffered(PREFETCH.into())
         .try_ready_chunks(PREFETCH.into());
     while let Some(tags) = confirmed.try_next().await.map_err(|error| error.1)? {
@@ -80,21 +110,20 @@ async fn copy(
     delivery: lapin::Result<Delivery>,
     copies: &Channel,
     [exchange, key]: [ShortString; 2],
+    headers: Option<FieldTable>,
     handler: &Handler,
 ) -> Result<u64> {
     let delivery = delivery?;
     handler.handle(&delivery.data);
+    let properties = match headers {
+        Some(headers) => delivery.properties.with_headers(headers),
+        None => delivery.properties,
+    };
     let mandatory = BasicPublishOptions {
         mandatory: true,
         ..Default::default()
     };
-    let confirm = copies.basic_publish(
-        exchange,
-        key,
-        mandatory,
-        &delivery.data,
-        delivery.properties,
-    );
+    let confirm = copies.basic_publish(exchange, key, mandatory, &delivery.data, properties);
     ensure!(confirm.await?.await?.is_ack(), "the broker refused a copy");
     Ok(delivery.delivery_tag)
 }

@@ -35,7 +35,7 @@ fn replace(page: &mut String, name: &str, text: &str) -> Result<()> {
     let missing = || format!("the page has no place for '{name}'");
     let start = page.find(&marker).with_context(missing)? + marker.len();
     let length = page[start..].find("<!-- end -->").with_context(missing)?;
-    page.replace_range(start..start + length, &format!("{text}\n"));
+    page.replace_range(start..start + length, &format!("\n{text}\n"));
     Ok(())
 }
 

@@ -50,9 +50,9 @@ fn heading(metric: Metric, work: Work) -> &'static str {
 
 /// The work queue's type, and then the holding queue's if that differs.
 pub fn queues(contender: Contender, work: Work) -> &'static str {
-    use Contender::{Ours, OursDefaults, Plain};
+    use Contender::{Ours, OursDefaults, Plain, PlainWithHeaders};
     match contender {
-        Plain(Kind::Quorum) | Ours(Kind::Quorum) | OursDefaults => "quorum",
+        Plain(Kind::Quorum) | Ours(Kind::Quorum) | OursDefaults | PlainWithHeaders => "quorum",
         Plain(_) | Ours(_) if work != Work::Succeed => "classic → quorum",
         _ => "classic",
     }

@@ -1,7 +1,9 @@
 //! What the library aims for, and whether the medians bear it out.
 
+use crate::contenders::Contender::{Queuey, Shove};
 use crate::results::Metric::{self, *};
 use crate::results::Results;
+use crate::scenarios;
 
 enum Goal {
     AtLeast(f64),
@@ -18,9 +20,16 @@ pub fn targets(results: &Results) -> String {
         let of = |name| median(scenario, &format!("{name}{path}"), metric);
         Some(of("dlx-retry")? / of("lapin")?)
     };
-    let to_rivals = |scenario, row, metric| {
-        let of = |name| median(scenario, name, metric);
-        Some(of(row)? / of("queuey")?.max(of("shove")?))
+    let to_rivals = |name, ours, metric| {
+        let scenario = scenarios::all()
+            .into_iter()
+            .find(|scenario| scenario.name == name)?;
+        let rivals = scenario
+            .rows
+            .iter()
+            .filter(|row| matches!(row.contender, Queuey { .. } | Shove { .. }));
+        let rates: Option<Vec<_>> = rivals.map(|row| median(name, &row.name, metric)).collect();
+        Some(median(name, ours, metric)? / rates?.into_iter().reduce(f64::max)?)
     };
     let memory = |metric| median("memory", "dlx-retry", metric);
     let growth = memory(MemoryAtAll).zip(memory(MemoryAtTenth));
@@ -28,7 +37,7 @@ pub fn targets(results: &Results) -> String {
     #[rustfmt::skip]
     let targets = [
         ("Successes/s ÷ the lapin loop's", AtLeast(0.9), to_lapin("success", "", Handled)),
-        ("Successes/s ÷ the best rival's", AtLeast(1.5), to_rivals("success", "dlx-retry", Handled)),
+        ("Successes/s ÷ the best rival's per-message handler", AtLeast(1.5), to_rivals("success", "dlx-retry", Handled)),
         ("Client CPU per success ÷ the lapin loop's", AtMost(1.3), to_lapin("success", "", Cpu)),
         ("Nacks/s leaving the consumer ÷ the lapin loop's", AtLeast(0.85), to_lapin("fail", ", nack", Handled)),
         ("Nacks/s into holding ÷ the lapin loop's", AtLeast(0.85), to_lapin("fail", ", nack", Arrived)),
