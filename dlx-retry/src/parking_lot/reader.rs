@@ -3,7 +3,6 @@
 //! AMQP cannot browse, so a message that is passed over stays unacked until the walk ends. A
 //! quorum queue stops a consumer at its prefetch, so each page has a consumer of its own.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,9 +10,8 @@ use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use lapin::Channel;
 use lapin::message::Delivery;
-use lapin::options::{BasicAckOptions, BasicNackOptions, QueueDeclareOptions};
-use lapin::types::FieldTable;
-use tokio::time::timeout;
+use lapin::options::{BasicAckOptions, BasicNackOptions};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{Parked, lock};
 use crate::amqp::{Connection, short};
@@ -34,6 +32,10 @@ const LANE_LENGTH: usize = 2 * MAX_PAGE;
 const DELIVERY_PATIENCE: Duration = Duration::from_secs(5);
 /// The most pages that are read only to keep the queue in order.
 const PAGES_FOR_ORDER: usize = 10;
+/// RabbitMQ 3 shuffles the messages of a larger nack, and any version merges too many nacks.
+const NACK_SIZE: usize = 32;
+const NACKS_AT_ONCE: usize = 24;
+const REQUEUE_POLL: Duration = Duration::from_millis(1);
 const RELEASE_PATIENCE: Duration = Duration::from_secs(20);
 
 pub(super) struct Reader<'a> {
@@ -53,7 +55,8 @@ pub(super) struct Reader<'a> {
 struct Lane {
     connection: Arc<Connection>,
     channel: Channel,
-    held: AtomicUsize,
+    /// The tags that are not acked, in order.
+    held: Mutex<Vec<u64>>,
     batching: Mutex<Batching>,
 }
 
@@ -99,7 +102,6 @@ impl<'a> Reader<'a> {
                 return Ok(Vec::new());
             }
             let lane = self.lane().await?;
-            // The broker requeues in the order of consumer tags.
             let tag = format!("dlx-{:010}", self.pages);
             self.pages += 1;
             let deliveries = lane.receive(&self.names.parked, &tag, size as u16).await;
@@ -125,19 +127,43 @@ impl<'a> Reader<'a> {
     /// Puts back what was not acked, in order, and waits until the queue has applied every ack.
     /// Closing sooner can drop acks, and so bring back messages that have been replayed.
     pub(super) async fn release(mut self) -> Result<(), Error> {
-        let mut outcome = self.keep_order().await;
+        let mut outcome = self.requeue_in_order().await;
         for lane in &self.lanes {
             if lane.channel.status().connected() {
-                outcome = outcome.and(lane.requeue(&self.names.parked).await);
+                outcome = outcome.and(lane.requeue(0).await);
             }
         }
         lock::await_no_consumers(&mut self.declarer, self.names, RELEASE_PATIENCE).await?;
         outcome
     }
 
+    /// Gives up on the order if the count doesn't add up, as when someone else takes messages.
+    async fn requeue_in_order(&mut self) -> Result<(), Error> {
+        self.pass_requeued().await?;
+        self.count().await?;
+        for lane in self.lanes.clone() {
+            let held = std::mem::take(&mut *crate::lock(&lane.held));
+            for volley in held.chunks(NACK_SIZE * NACKS_AT_ONCE) {
+                let lasts = volley.chunks(NACK_SIZE).filter_map(<[u64]>::last);
+                for last in lasts {
+                    lane.requeue(*last).await?;
+                }
+                let (expected, began) = (self.ready + volley.len() as u64, Instant::now());
+                while self.ready < expected {
+                    if began.elapsed() > DELIVERY_PATIENCE {
+                        return Ok(());
+                    }
+                    sleep(REQUEUE_POLL).await;
+                    self.count().await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// A quorum queue puts a requeued message behind those requeued earlier, so a walk that stops
     /// among them rotates the queue. Where that is quick, it goes on past them.
-    async fn keep_order(&mut self) -> Result<(), Error> {
+    async fn pass_requeued(&mut self) -> Result<(), Error> {
         let quick = (PAGES_FOR_ORDER * self.full_page()) as u64;
         while self.among_requeued && (1..=quick).contains(&self.ready) {
             self.page(u64::MAX).await?;
@@ -151,7 +177,7 @@ impl<'a> Reader<'a> {
 
     async fn lane(&mut self) -> Result<Arc<Lane>, Error> {
         let last = self.lanes.last().cloned();
-        let has_room = |lane: &&Arc<Lane>| lane.held.load(Ordering::Relaxed) < LANE_LENGTH;
+        let has_room = |lane: &&Arc<Lane>| crate::lock(&lane.held).len() < LANE_LENGTH;
         if let Some(lane) = last.as_ref().filter(has_room) {
             return Ok(lane.clone());
         }
@@ -164,7 +190,7 @@ impl<'a> Reader<'a> {
         let lane = Arc::new(Lane {
             connection,
             channel,
-            held: AtomicUsize::new(0),
+            held: Mutex::default(),
             batching: Mutex::default(),
         });
         self.lanes.push(lane.clone());
@@ -206,31 +232,24 @@ impl Lane {
             Ok(())
         };
         connection.request(cancelled).await?;
-        self.held.fetch_add(deliveries.len(), Ordering::Relaxed);
+        crate::lock(&self.held).extend(deliveries.iter().map(|delivery| delivery.delivery_tag));
         Ok(deliveries)
     }
 
-    async fn requeue(&self, queue: &str) -> Result<(), Error> {
-        let everything = BasicNackOptions {
+    /// Requeues every message up to the tag `last`, or all of them if that is 0.
+    async fn requeue(&self, last: u64) -> Result<(), Error> {
+        let options = BasicNackOptions {
             multiple: true,
             requeue: true,
         };
-        let passive = QueueDeclareOptions {
-            passive: true,
-            ..Default::default()
-        };
-        let requeued = async {
-            self.channel.basic_nack(0, everything).await?;
-            // The reply shows that this channel has had its turn before the next one.
-            self.channel
-                .queue_declare(short(queue), passive, FieldTable::default())
-                .await
-        };
-        self.connection.request(requeued).await.map(drop)
+        let requeued = self.channel.basic_nack(last, options);
+        self.connection.request(requeued).await
     }
 
     async fn ack(&self, mut batch: Vec<(u64, Settlement)>) -> Result<(), Error> {
-        self.held.fetch_sub(batch.len(), Ordering::Relaxed);
+        batch.sort_unstable_by_key(|(tag, _)| *tag);
+        crate::lock(&self.held)
+            .retain(|held| batch.binary_search_by_key(held, |(tag, _)| *tag).is_err());
         let frames = crate::lock(&self.batching).frames(&mut batch);
         let ack = |tag, multiple| self.channel.basic_ack(tag, BasicAckOptions { multiple });
         let acked = async {
