@@ -120,6 +120,7 @@ impl<'a> Injector<'a> {
             InWorker::Deploy => worker.order(Order::Deploy),
             InWorker::SwapSchedule => worker.order(Order::SwapSchedule),
             InWorker::Cut => worker.proxies.iter().for_each(Proxy::cut),
+            InWorker::LosePublish => worker.proxies.iter().for_each(Proxy::lose_publish),
             InWorker::Stall => {
                 worker.proxies.iter().for_each(Proxy::stall);
                 self.over.run_until_cancelled(sleep(fault.hold)).await;

@@ -48,8 +48,8 @@ struct Options {
     /// How many messages the broker must confirm
     #[arg(long, default_value_t = 3000, value_parser = clap::value_parser!(u32).range(100..))]
     messages: u32,
-    /// How many faults to inject. Ten are one of each kind. With none, a duplicate fails the run
-    #[arg(long, default_value_t = 10)]
+    /// How many faults to inject. Eleven are one of each kind. With none, a duplicate fails the run
+    #[arg(long, default_value_t = 11)]
     faults: u32,
     /// How retries reach the holding queues
     #[arg(long, value_enum, default_value_t = RetryPath::Nack)]

@@ -16,6 +16,7 @@ pub(crate) enum InWorker {
     Deploy,
     SwapSchedule,
     Cut,
+    LosePublish,
     Stall,
 }
 
@@ -40,9 +41,9 @@ pub(crate) struct Fault {
 }
 
 /// How often each kind comes, once each has come once. The slow ones are rare.
-const WEIGHTS: [(Kind, usize); 10] = [
-    (Kind::Worker(InWorker::Kill), 7),
-    (Kind::Worker(InWorker::Cut), 6),
+const WEIGHTS: [(Kind, usize); 11] = [
+    (Kind::Worker(InWorker::Cut), 4),
+    (Kind::Worker(InWorker::LosePublish), 2),
     (Kind::Cluster(InCluster::KillNode), 3),
     (Kind::Worker(InWorker::SwapSchedule), 4),
     (Kind::Worker(InWorker::Stall), 3),
@@ -51,6 +52,7 @@ const WEIGHTS: [(Kind, usize); 10] = [
     (Kind::Worker(InWorker::Deploy), 3),
     (Kind::Cluster(InCluster::Restart), 1),
     (Kind::Cluster(InCluster::DiskAlarm), 1),
+    (Kind::Worker(InWorker::Kill), 7),
 ];
 
 /// Long enough for heartbeats to give the connection up.
@@ -87,10 +89,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ten_faults_are_one_of_each_kind() {
-        let faults = draw(10, &mut Rng::with_seed(1));
+    fn eleven_faults_are_one_of_each_kind() {
+        let faults = draw(11, &mut Rng::with_seed(1));
         let kinds: BTreeSet<_> = faults.iter().map(|fault| fault.kind).collect();
-        assert_eq!(kinds.len(), 10);
+        assert_eq!(kinds.len(), 11);
     }
 
     #[test]

@@ -28,6 +28,7 @@ pub struct Proxy {
 struct State {
     accepted: AtomicUsize,
     cut_on_publish: AtomicBool,
+    lose_publish: AtomicBool,
     faults: watch::Sender<Faults>,
 }
 
@@ -101,6 +102,11 @@ impl Proxy {
         self.state.cut_on_publish.store(true, SeqCst);
     }
 
+    /// Drops the next `basic.publish` and all that follows it on that connection, and then cuts it.
+    pub fn lose_publish(&self) {
+        self.state.lose_publish.store(true, SeqCst);
+    }
+
     fn change(&self, change: impl FnOnce(&mut Faults)) {
         self.state.faults.send_modify(change);
     }
@@ -140,7 +146,8 @@ struct Link {
 /// Bytes, and when they are due.
 type Chunk = (Instant, Vec<u8>);
 
-/// How long a doomed connection stays open, so that the broker takes the publish in.
+/// How long a doomed connection stays open, for the broker to take a publish in, or for the
+/// client to go on sending.
 const LINGER: Duration = Duration::from_millis(500);
 
 impl Link {
@@ -182,6 +189,9 @@ impl Link {
                 match event {
                     Event::PublishBegins if self.state.cut_on_publish.swap(false, SeqCst) => {
                         self.doomed.store(true, SeqCst);
+                    }
+                    Event::PublishBegins if self.state.lose_publish.swap(false, SeqCst) => {
+                        return sleep(LINGER).await;
                     }
                     Event::ContentEnds if self.doomed.load(SeqCst) => {
                         bytes.truncate(end);

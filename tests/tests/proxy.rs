@@ -102,3 +102,24 @@ async fn cut_on_publish_delivers_the_message_but_not_its_confirm() {
         assert!(message.delivery.data == body);
     }
 }
+
+#[tokio::test]
+async fn lose_publish_delivers_nothing_and_cuts_only_that_connection() {
+    let proxy = proxy().await;
+    let (_bystander, reader) = connect(&proxy.url()).await.unwrap();
+    let options = QueueDeclareOptions::exclusive();
+    let queue = reader
+        .queue_declare("".into(), options, Default::default())
+        .await
+        .unwrap();
+    let (_connection, channel) = connect(&proxy.url()).await.unwrap();
+    channel.confirm_select(Default::default()).await.unwrap();
+
+    proxy.lose_publish();
+    let key = queue.name().clone();
+    let publish =
+        channel.basic_publish("".into(), key, Default::default(), b"", Default::default());
+    publish.await.unwrap().await.unwrap_err();
+    let got = reader.basic_get(queue.name().clone(), Default::default());
+    assert!(got.await.unwrap().is_none());
+}
