@@ -29,6 +29,9 @@ const WATCHDOG: Duration = Duration::from_secs(4);
 const MISSES: u32 = 4;
 /// How long a shutdown waits for each of the broker's replies.
 const GOODBYE: Duration = Duration::from_secs(1);
+/// Past this many acks in flight to a quorum queue, the broker's channel keeps the rest to send
+/// later, and drops them if it is closed first.
+const BROKERS_ACK_WINDOW: u16 = 32;
 /// How many deliveries are dispatched before other tasks get a turn.
 const BURST: usize = 256;
 
@@ -108,17 +111,23 @@ impl<'a> Session<'a> {
 
         // The settler ends once it has written what the last job sent.
         let Self {
+            supervisor,
+            connection,
             line,
             settler,
             channel,
             ..
         } = self;
         drop(line);
-        let closed = async {
-            let _ = settler.await;
-            channel.close(200, short("done")).await
-        };
-        let _ = timeout(GOODBYE, closed).await;
+        let _ = timeout(GOODBYE, settler).await;
+        if supervisor.prefetch >= BROKERS_ACK_WINDOW {
+            let _ = timeout(
+                GOODBYE,
+                acks_applied(connection, supervisor.pipeline.queue.name()),
+            )
+            .await;
+        }
+        let _ = timeout(GOODBYE, channel.close(200, short("done"))).await;
         Ok(())
     }
 
@@ -197,6 +206,19 @@ impl<'a> Session<'a> {
         // A broken service reaches the supervisor through `Pipeline::broken`.
         self.jobs
             .spawn(async move { drop(pipeline.process(job, pass).await) }.in_current_span());
+    }
+}
+
+/// A quorum queue counts a cancelled consumer until its last ack is applied. AMQP gives no other
+/// sign, so while other workers consume, this lasts until the caller's deadline.
+async fn acks_applied(connection: Arc<Connection>, queue: &str) {
+    let mut declarer = Declarer::new(connection);
+    while !declarer
+        .find_queue(queue)
+        .await
+        .is_ok_and(|found| found.consumer_count() == 0)
+    {
+        sleep(Duration::from_millis(20)).await;
     }
 }
 

@@ -119,3 +119,30 @@ async fn rolling_restarts_under_load_handle_every_message_once() {
     }
     assert_eq!(scene.logs("run alone").len(), 0);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_burst_of_acks_just_before_the_end_is_not_dropped() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    // The later a message, the sooner it finishes, so that each ack is a frame of its own.
+    let consumer = calls.consumer(&scene.queue, quick(), |message| async move {
+        message.extract::<Cancellation>().unwrap().cancelled().await;
+        let number: u64 = body(&message)["order ".len()..].parse()?;
+        tokio::time::sleep(ms(100 - number / 10)).await;
+        Ok(())
+    });
+    let worker = scene.start(consumer.concurrency(1000)).await;
+    scene.publish_many("order", 1000).await;
+    calls.reach(1000).await;
+    worker.stop().await;
+
+    let released = || async {
+        scene
+            .inspect(&scene.queue)
+            .await
+            .filter(|queue| queue.consumer_count() == 0)
+    };
+    assert_eq!(
+        until("the consumer to go", released).await.message_count(),
+        0
+    );
+}
