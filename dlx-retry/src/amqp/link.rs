@@ -67,6 +67,17 @@ impl Link {
         opened
     }
 
+    /// Whether an alarm blocks the open connection, if there is one.
+    pub(crate) fn is_blocked(&self) -> bool {
+        let state = self.state.try_lock();
+        state.is_ok_and(|state| {
+            state
+                .connection
+                .as_ref()
+                .is_some_and(|open| open.is_blocked())
+        })
+    }
+
     /// Closes the connection politely, if there is one. It doesn't wait for one being opened.
     pub(crate) async fn close(&self) {
         let connection = self

@@ -2,15 +2,16 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::pin::pin;
 use std::time::{Duration, SystemTime};
 
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesOrdered;
+use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::pace::Pace;
-use super::reader::{self, Held, PAGE_BYTES, Reader};
+use super::reader::{self, Held, MAX_PAGE, PAGE_BYTES, Reader};
 use super::relapse::{Relapse, Tally};
 use super::replay::{Outgoing, Replayer};
 use super::{Ending, Parked, ParkingLot, Report, Run, Selection, lock};
@@ -36,7 +37,13 @@ pub(super) struct Drain<'a, 'run> {
     /// The depth at the start.
     depth: u64,
     report: Report,
+    /// Copies that await their confirm. They outlast a batch, so that the pipeline never empties.
+    in_flight: FuturesOrdered<BoxFuture<'a, Sent>>,
+    halt: CancellationToken,
 }
+
+/// The original once its copy is confirmed, or `None` if no copy was sent.
+type Sent = Option<Result<Option<Held>, Error>>;
 
 impl<'a, 'run> Drain<'a, 'run> {
     pub(super) async fn new(lot: &'a ParkingLot, run: Run<'run>) -> Result<Self, Error> {
@@ -45,6 +52,8 @@ impl<'a, 'run> Drain<'a, 'run> {
             depth: lock::depth_once_alone(&mut lot.declarer(), &lot.names).await?,
             relapse: Relapse::default(),
             report: Report::default(),
+            in_flight: FuturesOrdered::new(),
+            halt: CancellationToken::new(),
             lot,
             run,
         })
@@ -54,13 +63,14 @@ impl<'a, 'run> Drain<'a, 'run> {
     pub(super) async fn take(
         mut self,
         mut selection: Selection,
-        mut action: Action<'_>,
+        mut action: Action<'a>,
     ) -> Result<Report, Error> {
         loop {
             let mut reader = Reader::new(self.lot.declarer(), &self.lot.names);
             let walked = self.walk(&mut reader, &mut selection, &mut action).await;
+            let settled = self.send(Vec::new(), 0).await;
             let released = reader.release().await;
-            if walked.and_then(|over| released.map(|()| over))? {
+            if walked.and_then(|over| settled.and(released).map(|()| over))? {
                 return Ok(self.report);
             }
             lock::depth_once_alone(&mut self.lot.declarer(), &self.lot.names).await?;
@@ -71,7 +81,7 @@ impl<'a, 'run> Drain<'a, 'run> {
     /// Sends messages that have no original to ack.
     pub(super) async fn restore(
         mut self,
-        replayer: &Replayer<'_>,
+        replayer: &'a Replayer<'a>,
         messages: &mut (dyn Iterator<Item = io::Result<Parked>> + Send),
     ) -> Result<Report, Error> {
         let mut messages = messages.peekable();
@@ -90,7 +100,8 @@ impl<'a, 'run> Drain<'a, 'run> {
                 bytes += message.body.len();
                 copies.push((None, replayer.prepare(message)?));
             }
-            self.send(replayer, copies).await?;
+            let sends = self.schedule(replayer, copies);
+            self.send(sends, 0).await?;
         }
         Ok(self.report)
     }
@@ -100,7 +111,7 @@ impl<'a, 'run> Drain<'a, 'run> {
         &mut self,
         reader: &mut Reader<'_>,
         selection: &mut Selection,
-        action: &mut Action<'_>,
+        action: &mut Action<'a>,
     ) -> Result<bool, Error> {
         let (began, removed_before) = (Instant::now(), self.report.done);
         // Passing over the front again must never take up a whole walk.
@@ -168,7 +179,7 @@ impl<'a, 'run> Drain<'a, 'run> {
 
     async fn act(
         &mut self,
-        action: &mut Action<'_>,
+        action: &mut Action<'a>,
         batch: Vec<(Held, Parked)>,
     ) -> Result<(), Error> {
         match action {
@@ -182,7 +193,14 @@ impl<'a, 'run> Drain<'a, 'run> {
                         None => self.report.left += 1,
                     }
                 }
-                self.send(replayer, copies).await
+                let sends = self.schedule(replayer, copies);
+                // A throttled run has no pipeline to keep full, and takes stock with nothing open.
+                let overlap = if self.pace.batch_size() == MAX_PAGE {
+                    sends.len().min(WINDOW) / 2
+                } else {
+                    0
+                };
+                self.send(sends, overlap).await
             }
             Action::Purge(save) => {
                 let (held, messages): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
@@ -196,40 +214,46 @@ impl<'a, 'run> Drain<'a, 'run> {
         }
     }
 
-    /// After a failure or a stop it starts no more, but still acks what is confirmed.
-    async fn send(
+    fn schedule(
         &mut self,
-        replayer: &Replayer<'_>,
+        replayer: &'a Replayer<'a>,
         copies: Vec<(Option<Held>, Outgoing)>,
-    ) -> Result<(), Error> {
-        let halt = CancellationToken::new();
+    ) -> Vec<BoxFuture<'a, Sent>> {
         let now = Instant::now();
-        let sends: Vec<_> = copies
-            .into_iter()
-            .map(|(held, copy)| send_when_due(replayer, held, copy, self.pace.due(now), &halt))
-            .collect();
-        let mut results = pin!(stream::iter(sends).buffered(WINDOW).ready_chunks(WINDOW));
+        let send = |(held, copy)| {
+            send_when_due(replayer, held, copy, self.pace.due(now), self.halt.clone()).boxed()
+        };
+        copies.into_iter().map(send).collect()
+    }
+
+    /// Returns with at most `overlap` copies still in flight. After a failure or a stop it starts
+    /// no more, but still acks what is confirmed.
+    async fn send(&mut self, sends: Vec<BoxFuture<'a, Sent>>, overlap: usize) -> Result<(), Error> {
+        let mut sends = sends.into_iter();
         let mut outcome = Ok(());
         loop {
+            let room = WINDOW - self.in_flight.len();
+            self.in_flight.extend(sends.by_ref().take(room));
+            if self.in_flight.len() <= if self.halt.is_cancelled() { 0 } else { overlap } {
+                return outcome;
+            }
+            let mut results = (&mut self.in_flight).ready_chunks(WINDOW);
             let results = tokio::select! {
                 biased;
                 () = &mut self.run.stop => {
                     self.stopped();
-                    halt.cancel();
+                    self.halt.cancel();
                     continue;
                 }
                 results = results.next() => results,
                 () = sleep(ALARM_POLL) => {
-                    self.report.blocked = replayer.connection.is_blocked();
+                    self.report.blocked = self.lot.publishing.is_blocked();
                     self.advance(0);
                     continue;
                 }
             };
-            let Some(results) = results else {
-                return outcome;
-            };
             let (mut confirmed, mut originals) = (0, Vec::new());
-            for result in results.into_iter().flatten() {
+            for result in results.into_iter().flatten().flatten() {
                 match result {
                     Ok(held) => {
                         confirmed += 1;
@@ -242,7 +266,7 @@ impl<'a, 'run> Drain<'a, 'run> {
             self.report.blocked = false;
             self.advance(confirmed);
             if outcome.is_err() {
-                halt.cancel();
+                self.halt.cancel();
             }
         }
     }
@@ -253,14 +277,13 @@ impl<'a, 'run> Drain<'a, 'run> {
     }
 }
 
-/// Gives the original back once its copy is confirmed, or `None` if no copy was sent.
 async fn send_when_due(
     replayer: &Replayer<'_>,
     held: Option<Held>,
     copy: Outgoing,
     due: Option<Instant>,
-    halt: &CancellationToken,
-) -> Option<Result<Option<Held>, Error>> {
+    halt: CancellationToken,
+) -> Sent {
     if let Some(due) = due {
         halt.run_until_cancelled(sleep_until(due)).await;
     }
@@ -268,7 +291,7 @@ async fn send_when_due(
         if held.as_ref().is_some_and(|held| !held.is_ours()) {
             return Some(Err(reader::taken_back()));
         }
-        match Box::pin(replayer.send(&copy)).await {
+        match replayer.send(&copy).await {
             // Nothing was sent, so another try makes no duplicate.
             Err(error) if error.kind() == ErrorKind::Blocked => sleep(ALARM_POLL).await,
             sent => return Some(sent.map(|()| held)),
