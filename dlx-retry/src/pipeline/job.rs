@@ -9,8 +9,8 @@ use lapin::options::{BasicAckOptions, BasicNackOptions};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
 
-use crate::Message;
 use crate::verdict::Move;
+use crate::{Message, Outcome};
 
 /// How often an acker is asked whether its channel lives, where nobody tells us.
 const LIVENESS_POLL: Duration = Duration::from_millis(50);
@@ -88,8 +88,16 @@ impl Job {
         }
     }
 
-    /// Gives `false` if the channel is gone.
-    pub(super) async fn settle(&self, settlement: Settlement) -> bool {
+    /// Gives `outcome`, unless the channel is gone.
+    pub(super) async fn settled(&self, settlement: Settlement, outcome: Outcome) -> Outcome {
+        if self.settle(settlement).await {
+            outcome
+        } else {
+            Outcome::Abandoned
+        }
+    }
+
+    async fn settle(&self, settlement: Settlement) -> bool {
         if let Some(batch) = &self.line.batch {
             return !self.acker.poisoned()
                 && batch.settlements.send((self.tag, settlement)).is_ok();

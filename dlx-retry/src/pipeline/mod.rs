@@ -6,6 +6,7 @@ mod job;
 mod mover;
 mod outage;
 mod pardons;
+mod pass;
 mod side_queues;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
@@ -15,10 +16,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use lapin::message::Delivery;
-use tokio::sync::{
-    Notify, OwnedRwLockWriteGuard, OwnedSemaphorePermit, RwLock, RwLockReadGuard, Semaphore,
-    SetOnce,
-};
+use tokio::sync::{Notify, SetOnce};
 use tokio::time::Instant;
 use tower::util::BoxService;
 use tower::{BoxError, Service, ServiceExt};
@@ -30,6 +28,8 @@ pub(crate) use self::fetcher::Fetcher;
 pub(crate) use self::job::{Batch, Job, Line, Settlement, Source};
 pub(crate) use self::outage::Outage;
 use self::pardons::Pardons;
+use self::pass::Turn;
+pub(crate) use self::pass::{Gate, Pass};
 use crate::amqp::Sender;
 use crate::context::Context;
 use crate::extract::Outbox;
@@ -46,16 +46,6 @@ pub(crate) type Inner = BoxService<Message, (), BoxError>;
 pub(crate) type ParkedHook =
     Arc<dyn Fn(Message, Cause) -> BoxFuture<'static, Result<(), BoxError>> + Send + Sync>;
 pub(crate) type Observer = Arc<dyn Fn(&Message, Outcome, Option<&Fault>) + Send + Sync>;
-
-/// Handlers hold it shared, and a suspect holds it alone. A worker has one for all its consumers.
-pub(crate) type Gate = Arc<RwLock<()>>;
-
-/// A hold on the gate.
-#[derive(Default)]
-struct Turn<'a> {
-    _shared: Option<RwLockReadGuard<'a, ()>>,
-    _alone: Option<OwnedRwLockWriteGuard<()>>,
-}
 
 #[derive(Clone)]
 pub(crate) struct Settings {
@@ -76,41 +66,6 @@ impl Settings {
             observer: None,
             outage_threshold: None,
             stuck_limit: 8,
-        }
-    }
-}
-
-/// What a job holds on its way to the handler.
-pub(crate) enum Pass {
-    /// One of a worker's places for running handlers.
-    Slot(OwnedSemaphorePermit),
-    /// A place in the line for one, which keeps the order of delivery.
-    InLine(BoxFuture<'static, Option<OwnedSemaphorePermit>>),
-    /// Holds the layer's `poll_ready` back until the inner service has been called.
-    Ticket(OwnedSemaphorePermit),
-    /// A suspect's hold on the gate.
-    Alone(OwnedRwLockWriteGuard<()>),
-}
-
-impl Pass {
-    pub(crate) fn for_slot(slots: &Arc<Semaphore>, job: &Job) -> Self {
-        // Unconstrained, or a task that has used up its budget would not join the line yet.
-        let line = || {
-            tokio::task::unconstrained(slots.clone().acquire_owned())
-                .map(Result::ok)
-                .boxed()
-        };
-        // It joins the line only if its move falls through.
-        if job.triage.is_some() {
-            return Self::InLine(line());
-        }
-        if let Ok(slot) = slots.clone().try_acquire_owned() {
-            return Self::Slot(slot);
-        }
-        let mut line = line();
-        match (&mut line).now_or_never().flatten() {
-            Some(slot) => Self::Slot(slot),
-            None => Self::InLine(line),
         }
     }
 }
@@ -420,16 +375,6 @@ impl Pipeline {
             policy: &self.queue.policy,
             schedule: &self.queue.topology.schedule,
             abilities: self.queue.abilities(),
-        }
-    }
-}
-
-impl Job {
-    async fn settled(&self, settlement: Settlement, outcome: Outcome) -> Outcome {
-        if self.settle(settlement).await {
-            outcome
-        } else {
-            Outcome::Abandoned
         }
     }
 }

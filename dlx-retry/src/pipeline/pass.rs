@@ -1,0 +1,56 @@
+//! What decides when a job may run: a worker's slots, the layer's ticket, and the suspects' gate.
+
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::{
+    OwnedRwLockWriteGuard, OwnedSemaphorePermit, RwLock, RwLockReadGuard, Semaphore,
+};
+
+use super::Job;
+
+/// Handlers hold it shared, and a suspect holds it alone. A worker has one for all its consumers.
+pub(crate) type Gate = Arc<RwLock<()>>;
+
+/// A hold on the gate.
+#[derive(Default)]
+pub(super) struct Turn<'a> {
+    pub(super) _shared: Option<RwLockReadGuard<'a, ()>>,
+    pub(super) _alone: Option<OwnedRwLockWriteGuard<()>>,
+}
+
+/// What a job holds on its way to the handler.
+pub(crate) enum Pass {
+    /// One of a worker's places for running handlers.
+    Slot(OwnedSemaphorePermit),
+    /// A place in the line for one, which keeps the order of delivery.
+    InLine(BoxFuture<'static, Option<OwnedSemaphorePermit>>),
+    /// Holds the layer's `poll_ready` back until the inner service has been called.
+    Ticket(OwnedSemaphorePermit),
+    /// A suspect's hold on the gate.
+    Alone(OwnedRwLockWriteGuard<()>),
+}
+
+impl Pass {
+    pub(crate) fn for_slot(slots: &Arc<Semaphore>, job: &Job) -> Self {
+        // Unconstrained, or a task that has used up its budget would not join the line yet.
+        let line = || {
+            tokio::task::unconstrained(slots.clone().acquire_owned())
+                .map(Result::ok)
+                .boxed()
+        };
+        // It joins the line only if its move falls through.
+        if job.triage.is_some() {
+            return Self::InLine(line());
+        }
+        if let Ok(slot) = slots.clone().try_acquire_owned() {
+            return Self::Slot(slot);
+        }
+        let mut line = line();
+        match (&mut line).now_or_never().flatten() {
+            Some(slot) => Self::Slot(slot),
+            None => Self::InLine(line),
+        }
+    }
+}
