@@ -110,7 +110,13 @@ impl Connection {
     pub(super) async fn close(&self) {
         // A blocked connection writes nothing, not even a close.
         if self.is_open() && !self.is_blocked() {
-            let _ = timeout(CLOSE_DEADLINE, self.lapin.close(200, "done".into())).await;
+            let closed = async {
+                // Cutting before lapin lets go of the socket would make it log an error.
+                if self.lapin.close(200, "done".into()).await.is_ok() {
+                    self.lost().await;
+                }
+            };
+            let _ = timeout(CLOSE_DEADLINE, closed).await;
         }
         self.cut();
     }
