@@ -16,6 +16,7 @@ use crate::{Error, ErrorKind};
 
 /// A node that confirms nothing for this long, with no alarm, is probably cut off from the others.
 const CONFIRM_DEADLINE: Duration = Duration::from_secs(30);
+const PREPARE_DEADLINE: Duration = Duration::from_secs(5);
 const MAX_CHANNELS: usize = 64;
 
 #[derive(Clone, Copy, Debug)]
@@ -79,6 +80,11 @@ impl Sender {
                 "cannot publish to '{routing_key}' through exchange '{exchange}'"
             ))
         })
+    }
+
+    /// Opens the connection and channel ahead of need. A failure shows at the first `send`.
+    pub(crate) async fn prepare(&self, exchange: &str) {
+        let _ = tokio::time::timeout(PREPARE_DEADLINE, self.outlet(exchange)).await;
     }
 
     async fn outlet(&self, exchange: &str) -> Result<Arc<Outlet>, Error> {

@@ -32,7 +32,7 @@ use crate::{Address, Error, ErrorKind, Message};
 
 /// Runs consumers until it is told to stop, and reconnects by itself.
 ///
-/// Each consumer has a connection of its own, and opens a second when it first publishes.
+/// Each consumer has a connection of its own, and a second for publishing.
 ///
 /// ```no_run
 /// use dlx_retry::{Worker, dead_letter};

@@ -53,6 +53,11 @@ impl<'a> Session<'a> {
     pub(super) async fn open(supervisor: &'a Supervisor) -> Result<Self, Error> {
         let queue = &supervisor.pipeline.queue;
         let connection = queue.ensure().await?;
+        // Such a queue may delete a message at its delivery limit, so a redelivery must be movable
+        // at once: on a flapping link, there may never be time to connect first.
+        if !queue.abilities().counts_deliveries {
+            queue.moves.prepare(&queue.topology.names.moves).await;
+        }
         let channel = connection.channel().await?;
         let subscribed = connection.request(async {
             channel

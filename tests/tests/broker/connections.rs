@@ -30,18 +30,32 @@ async fn twenty_five_drops_with_messages_prefetched_park_nothing() {
         .await;
         let bodies = scene.publish_many("order", 10).await;
         for drops in 1..=25 {
-            scene.reach_depth(&scene.queue, 0).await;
+            // This is parked unrun, which shows that the messages ahead of it have been delivered.
+            let spent = with_headers([("dlx-retry-attempts", 99.into())]);
+            let marker = format!("marker {drops}");
+            scene
+                .publish_to(&scene.name("move"), &scene.queue, marker.as_bytes(), spent)
+                .await;
+            loop {
+                let parked = scene.parked().await.data;
+                assert!(parked.starts_with(b"marker"), "{kind}");
+                if parked == marker.as_bytes() {
+                    break;
+                }
+            }
             proxy.cut();
             until_true("a reconnect", || scene.logs("answers again").len() == drops).await;
         }
         gate.add_permits(1);
-        until_true("every message", || {
+        until_true(&format!("every message on the {kind} queue"), || {
             bodies.iter().all(|body| calls.of(body).count() > 0)
         })
         .await;
         scene.reach_depth(&scene.queue, 0).await;
         worker.stop().await;
-        assert_eq!(scene.depth(&scene.name("parked")).await, 0, "{kind}");
+        while scene.depth(&scene.name("parked")).await > 0 {
+            assert!(scene.parked().await.data.starts_with(b"marker"), "{kind}");
+        }
         assert!(calls.attempts().iter().all(|attempt| *attempt == 1));
     };
     futures_util::future::join_all(["quorum", "classic", "existing"].map(check)).await;

@@ -18,6 +18,7 @@ async fn a_deleted_queue_that_a_move_needs_is_made_again_at_once() {
         scene.publish_many("bad", 10).await;
 
         scene.reach_depth(&scene.name("parked"), 10).await;
+        scene.logged("repaired").await;
         worker.stop().await;
         assert_eq!(calls.count(), 40);
         let repairs = scene.logs("repaired");
