@@ -15,12 +15,16 @@ async fn a_deleted_queue_that_a_move_needs_is_made_again_at_once() {
         )
         .await;
         scene.delete_queue(&scene.name(missing)).await;
-        scene.publish_many("bad", 10).await;
+        let mut unparked = scene.publish_many("bad", 10).await;
 
-        scene.reach_depth(&scene.name("parked"), 10).await;
+        // A copy in flight beside one that is returned is sent again, so there may be duplicates.
+        while !unparked.is_empty() {
+            let parked = scene.parked().await;
+            assert_eq!(note(&parked, "attempts"), "4");
+            unparked.retain(|body| body.as_bytes() != parked.data);
+        }
         scene.logged("repaired").await;
         worker.stop().await;
-        assert_eq!(calls.count(), 40);
         let repairs = scene.logs("repaired");
         assert!(
             repairs.len() == 1 && repairs[0].contains(&scene.name(missing)),
