@@ -16,6 +16,7 @@ async fn a_deleted_queue_that_a_move_needs_is_made_again_at_once() {
         .await;
         scene.delete_queue(&scene.name(missing)).await;
         let mut unparked = scene.publish_many("bad", 10).await;
+        scene.logged("repaired").await;
 
         // A copy in flight beside one that is returned is sent again, so there may be duplicates.
         while !unparked.is_empty() {
@@ -23,7 +24,6 @@ async fn a_deleted_queue_that_a_move_needs_is_made_again_at_once() {
             assert_eq!(note(&parked, "attempts"), "4");
             unparked.retain(|body| body.as_bytes() != parked.data);
         }
-        scene.logged("repaired").await;
         worker.stop().await;
         let repairs = scene.logs("repaired");
         assert!(
