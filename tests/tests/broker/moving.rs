@@ -140,7 +140,7 @@ async fn a_huge_error_is_cut_to_fit_beside_the_publishers_headers() {
     }
     scene.finish(worker).await;
     assert_eq!(
-        scene.logs("will keep trying").len() + scene.logs("a move is waiting").len(),
+        scene.logs("will keep trying").len() + scene.logs("cannot publish").len(),
         0
     );
 }
@@ -267,7 +267,7 @@ async fn a_cut_between_publish_and_confirm_doubles_the_copy_at_worst() {
 
     scene.logged("moves go through again").await;
     worker.stop().await;
-    assert_eq!(scene.logs("a move is waiting").len(), 1);
+    assert_eq!(scene.logs("cannot publish").len(), 1);
     assert_eq!(calls.count(), 1);
     assert!((1..=2).contains(&scene.depth(&scene.name("parked")).await));
     assert_eq!(scene.depth(&scene.queue).await, 0);

@@ -123,10 +123,7 @@ async fn a_full_parking_lot_is_waited_for_while_good_messages_flow() {
     }
     assert_eq!(note(&scene.parked().await, "error"), "declined");
     scene.finish(worker).await;
-    assert_eq!(
-        (calls.count(), scene.logs("a move is waiting").len()),
-        (101, 1)
-    );
+    assert_eq!((calls.count(), scene.logs("may be full").len()), (101, 1));
 }
 
 #[tokio::test]
