@@ -26,6 +26,7 @@ use super::{Broker, BrokerError, Ports, choice};
 pub struct BrokerBuilder {
     config: String,
     files: BTreeMap<String, Vec<u8>>,
+    plugins: Vec<String>,
     pub(super) tls: bool,
     stock_timers: bool,
 }
@@ -59,6 +60,12 @@ impl BrokerBuilder {
     /// Puts a file where the broker can read it. The name has no directory part.
     pub fn file(mut self, name: impl Into<String>, contents: impl Into<Vec<u8>>) -> Self {
         self.files.insert(name.into(), contents.into());
+        self
+    }
+
+    /// Enables a plugin that comes with RabbitMQ, such as `rabbitmq_federation`.
+    pub fn plugin(mut self, name: impl Into<String>) -> Self {
+        self.plugins.push(name.into());
         self
     }
 
@@ -118,7 +125,8 @@ impl BrokerBuilder {
 
         let timers = if self.stock_timers { "" } else { SHORT_TIMERS };
         let advanced = format!("[{{rabbit, [{timers}{FILE_HANDLES}]}}].\n");
-        let plugins = "[rabbitmq_management].\n".to_owned();
+        let more: String = self.plugins.iter().flat_map(|name| [", ", name]).collect();
+        let plugins = format!("[rabbitmq_management{more}].\n");
         for ((_, name), text) in FILE_VARIABLES.iter().zip([config, advanced, plugins]) {
             files.push(((*name).to_owned(), text.into_bytes()));
         }
