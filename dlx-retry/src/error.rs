@@ -12,6 +12,7 @@ pub struct Error {
     kind: ErrorKind,
     queue: Option<String>,
     message: String,
+    reply_code: Option<u16>,
 }
 
 /// The kind of an [`Error`].
@@ -51,6 +52,7 @@ impl Error {
             kind,
             queue: None,
             message,
+            reply_code: None,
         }
     }
 
@@ -77,7 +79,10 @@ impl Error {
             530 if says(&["vhost"]) && !says(&["connection limit"]) => ErrorKind::Vhost,
             _ => ErrorKind::Unreachable,
         };
-        Self::new(kind, text)
+        Self {
+            reply_code: Some(reply.get_id()),
+            ..Self::new(kind, text)
+        }
     }
 
     /// Puts what we were doing before the cause.
@@ -99,6 +104,11 @@ impl Error {
 
     pub(crate) fn message(&self) -> &str {
         &self.message
+    }
+
+    /// The AMQP reply code, such as 403, if the broker closed a channel or connection with one.
+    pub(crate) fn reply_code(&self) -> Option<u16> {
+        self.reply_code
     }
 
     /// Whether waiting may mend it.
