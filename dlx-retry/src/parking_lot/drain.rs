@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesOrdered;
@@ -66,7 +66,7 @@ impl<'a, 'run> Drain<'a, 'run> {
         mut action: Action<'a>,
     ) -> Result<Report, Error> {
         loop {
-            let mut reader = Reader::new(self.lot.declarer(), &self.lot.names);
+            let mut reader = self.lot.reader();
             let walked = self.walk(&mut reader, &mut selection, &mut action).await;
             let settled = self.send(Vec::new(), 0).await;
             let released = reader.release().await;
@@ -74,7 +74,6 @@ impl<'a, 'run> Drain<'a, 'run> {
                 return Ok(self.report);
             }
             lock::depth_once_alone(&mut self.lot.declarer(), &self.lot.names).await?;
-            self.report.left -= selection.rewind(self.report.left);
         }
     }
 
@@ -85,7 +84,7 @@ impl<'a, 'run> Drain<'a, 'run> {
         messages: &mut (dyn Iterator<Item = io::Result<Parked>> + Send),
     ) -> Result<Report, Error> {
         let mut messages = messages.peekable();
-        let mut reader = Reader::new(self.lot.declarer(), &self.lot.names);
+        let mut reader = self.lot.reader();
         while messages.peek().is_some() {
             reader.count().await?;
             if self.must_stop(reader.total(), true) {
@@ -116,7 +115,7 @@ impl<'a, 'run> Drain<'a, 'run> {
         let (began, removed_before) = (Instant::now(), self.report.done);
         // Passing over the front again must never take up a whole walk.
         let mut skipping = None;
-        let mut ahead = VecDeque::from(reader.page(selection.reach()).await?);
+        let mut ahead = VecDeque::from(reader.page(u64::MAX).await?);
         while !ahead.is_empty() && !selection.is_empty() {
             let replaying = matches!(action, Action::Replay(..));
             if self.must_stop(reader.total() + removed_before, replaying) {
@@ -125,17 +124,17 @@ impl<'a, 'run> Drain<'a, 'run> {
             if skipping.is_some_and(|skipping| began.elapsed() > self.run.hold.max(skipping * 2)) {
                 return Ok(false);
             }
-            let (mut batch, now) = (Vec::new(), SystemTime::now());
+            let mut batch = Vec::new();
             while batch.len() < self.pace.batch_size()
-                && let Some((held, message)) = ahead.pop_front()
+                && let Some((mut held, message)) = ahead.pop_front()
             {
-                if selection.claim(&message, now) {
+                if held.claim(selection) {
                     batch.push((held, message));
                 }
             }
             let read_on = async {
                 if ahead.is_empty() && !selection.is_empty() {
-                    reader.page(selection.reach()).await
+                    reader.page(u64::MAX).await
                 } else {
                     reader.count().await.map(|()| Vec::new())
                 }

@@ -27,8 +27,11 @@ pub(super) async fn take(declarer: &mut Declarer, names: &Names) -> Result<(), E
     loop {
         match declare(declarer, names).await {
             Err(error) if error.kind() == ErrorKind::Conflict => {}
-            // Without configure permission, the count of consumers has to do.
-            Err(error) if error.kind() == ErrorKind::Permission => return Ok(()),
+            // Without configure permission, or at a limit on the number of queues, the count of
+            // consumers has to do.
+            Err(error) if matches!(error.kind(), ErrorKind::Permission | ErrorKind::Refused) => {
+                return Ok(());
+            }
             taken => return taken,
         }
         if began.elapsed() > PATIENCE {

@@ -105,7 +105,7 @@ impl ParkingLot {
     ) -> Result<(), Error> {
         let mut unseen = self.depth().await?;
         let began = SystemTime::now();
-        let mut reader = Reader::new(self.declarer(), &self.names);
+        let mut reader = self.reader();
         let scanned = async {
             while unseen > 0 {
                 let page = reader.page(unseen).await?;
@@ -113,7 +113,9 @@ impl ParkingLot {
                     break;
                 }
                 for (_, message) in page {
-                    if !selection::has_overtaken(&message, began, SystemTime::now()) {
+                    // From RabbitMQ 4.0, priorities let a new message overtake older ones.
+                    let during = began..=SystemTime::now();
+                    if !message.parked_at.is_some_and(|time| during.contains(&time)) {
                         unseen -= 1;
                     }
                     if visit(message).is_break() || unseen == 0 {
@@ -149,9 +151,9 @@ impl ParkingLot {
         Ok(ids.into_iter().collect())
     }
 
-    /// Selects as many messages from the front as are parked now, with no scan.
+    /// Selects every message that is parked now. It scans the parking lot.
     pub async fn select_all(&mut self) -> Result<Selection, Error> {
-        Ok(Selection::oldest(self.depth().await?, SystemTime::now()))
+        self.select(None, |_| true).await
     }
 
     /// Sends the selected messages to the work queue alone, with their original routing and
@@ -215,10 +217,11 @@ impl ParkingLot {
 
     async fn drain(
         &self,
-        selection: Selection,
+        mut selection: Selection,
         run: Run<'_>,
         action: Action<'_>,
     ) -> Result<Report, Error> {
+        selection.begin();
         Drain::new(self, run).await?.take(selection, action).await
     }
 
@@ -241,6 +244,10 @@ impl ParkingLot {
             sender: Sender::new(self.publishing.clone()),
             names: &self.names,
         })
+    }
+
+    fn reader(&self) -> Reader<'_> {
+        Reader::new(self.declarer(), &self.names)
     }
 
     fn declarer(&self) -> Declarer {

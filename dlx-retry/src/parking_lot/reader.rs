@@ -13,7 +13,8 @@ use lapin::message::Delivery;
 use lapin::options::{BasicAckOptions, BasicNackOptions};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Parked, lock};
+use super::selection::Claim;
+use super::{Id, Parked, Selection, lock};
 use crate::amqp::{Connection, short};
 use crate::managed::Declarer;
 use crate::pipeline::Settlement;
@@ -64,6 +65,8 @@ struct Lane {
 pub(super) struct Held {
     lane: Arc<Lane>,
     tag: u64,
+    id: Id,
+    claim: Option<Claim>,
 }
 
 impl<'a> Reader<'a> {
@@ -118,7 +121,16 @@ impl<'a> Reader<'a> {
             self.among_requeued = deliveries.last().is_some_and(|last| last.redelivered);
             let read = |delivery: Delivery| {
                 let (lane, tag) = (lane.clone(), delivery.delivery_tag);
-                (Held { lane, tag }, Parked::read(self.names, delivery))
+                let message = Parked::read(self.names, delivery);
+                (
+                    Held {
+                        lane,
+                        tag,
+                        id: message.id,
+                        claim: None,
+                    },
+                    message,
+                )
             };
             return Ok(deliveries.into_iter().map(read).collect());
         }
@@ -271,6 +283,12 @@ impl Lane {
 }
 
 impl Held {
+    /// Takes the message out of the selection, and says whether it was in it.
+    pub(super) fn claim(&mut self, selection: &mut Selection) -> bool {
+        self.claim = selection.claim(self.id);
+        self.claim.is_some()
+    }
+
     /// False once the broker has taken the message back, after which a copy would be a duplicate.
     pub(super) fn is_ours(&self) -> bool {
         self.lane.channel.status().connected() && self.lane.connection.is_open()
@@ -282,6 +300,9 @@ pub(super) async fn ack(messages: &[Held]) -> Result<(), Error> {
     for run in messages.chunk_by(|one, next| Arc::ptr_eq(&one.lane, &next.lane)) {
         let batch = run.iter().map(|held| (held.tag, Settlement::Ack));
         run[0].lane.ack(batch.collect()).await?;
+        run.iter()
+            .flat_map(|held| &held.claim)
+            .for_each(Claim::removed);
     }
     Ok(())
 }

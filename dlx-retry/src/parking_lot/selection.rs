@@ -1,36 +1,40 @@
 //! Which messages a replay or a purge takes. It does no I/O.
 
-use std::time::SystemTime;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::{Id, Parked};
+use super::Id;
 
 /// A fixed set of parked messages. What is parked later is not in it, so a replay ends even if
 /// every message fails again.
 ///
 /// It comes from [`select`](super::ParkingLot::select),
 /// [`select_all`](super::ParkingLot::select_all), or by collecting [`Id`]s, one for each message.
+/// A clone names the same messages, so it cannot take what the original has already taken.
 #[derive(Clone, Debug)]
 pub struct Selection {
     remaining: u64,
-    members: Members,
+    /// Sorted by id, and shared with clones.
+    members: Arc<[Member]>,
+    /// During a run, how many messages of each member it has yet to meet.
+    unclaimed: Vec<u32>,
 }
 
-#[derive(Clone, Debug)]
-enum Members {
-    /// The front of the queue, since requeued messages go before newer ones.
-    Oldest { at: SystemTime },
-    /// Sorted, each with the number of messages that are still wanted under it.
-    Ids(Vec<(Id, u32)>),
+#[derive(Debug)]
+struct Member {
+    id: Id,
+    /// How many of the selected messages with this id have yet to be removed. Without it, a clone
+    /// would go on to take another message that shares the id.
+    parked: AtomicU32,
+}
+
+/// One message that a run has taken up.
+pub(super) struct Claim {
+    members: Arc<[Member]>,
+    index: usize,
 }
 
 impl Selection {
-    pub(super) fn oldest(count: u64, at: SystemTime) -> Self {
-        Self {
-            remaining: count,
-            members: Members::Oldest { at },
-        }
-    }
-
     /// How many messages it holds.
     pub fn len(&self) -> u64 {
         self.remaining
@@ -41,39 +45,33 @@ impl Selection {
         self.remaining == 0
     }
 
-    /// How far to read ahead. A later message that was read and requeued could come to the front.
-    pub(super) fn reach(&self) -> u64 {
-        match self.members {
-            Members::Oldest { .. } => self.remaining,
-            Members::Ids(_) => u64::MAX,
-        }
+    /// Starts a run, which is to take only what no clone has removed.
+    pub(super) fn begin(&mut self) {
+        let parked = |member: &Member| member.parked.load(Ordering::Relaxed);
+        self.unclaimed = self.members.iter().map(parked).collect();
+        self.remaining = self.unclaimed.iter().copied().map(u64::from).sum();
     }
 
-    /// Takes the message out of the selection, and says whether it was in it.
-    pub(super) fn claim(&mut self, message: &Parked, now: SystemTime) -> bool {
-        let claimed = match &mut self.members {
-            Members::Oldest { at } => self.remaining > 0 && !has_overtaken(message, *at, now),
-            Members::Ids(ids) => match ids.binary_search_by_key(&message.id, |(id, _)| *id) {
-                Ok(index) if ids[index].1 > 0 => {
-                    ids[index].1 -= 1;
-                    true
-                }
-                _ => false,
-            },
-        };
-        self.remaining -= u64::from(claimed);
-        claimed
+    /// Takes a message with this id out of the selection, if one is in it.
+    pub(super) fn claim(&mut self, id: Id) -> Option<Claim> {
+        let found = self.members.binary_search_by_key(&id, |member| member.id);
+        let index = found.ok()?;
+        let unclaimed = self.unclaimed.get_mut(index)?;
+        *unclaimed = unclaimed.checked_sub(1)?;
+        self.remaining -= 1;
+        Some(Claim {
+            members: self.members.clone(),
+            index,
+        })
     }
+}
 
-    /// Prepares for another walk, which meets again the `left` messages that were claimed and
-    /// not removed. Says how many of them it will claim again.
-    pub(super) fn rewind(&mut self, left: u64) -> u64 {
-        let again = match self.members {
-            Members::Oldest { .. } => left,
-            Members::Ids(_) => 0,
-        };
-        self.remaining += again;
-        again
+impl Claim {
+    /// Tells the selection's clones that the message has left the parking lot.
+    pub(super) fn removed(&self) {
+        let parked = &self.members[self.index].parked;
+        let one_less = |count: u32| count.checked_sub(1);
+        let _ = parked.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_less);
     }
 }
 
@@ -81,21 +79,14 @@ impl FromIterator<Id> for Selection {
     fn from_iter<Ids: IntoIterator<Item = Id>>(ids: Ids) -> Self {
         let mut ids = Vec::from_iter(ids);
         ids.sort_unstable();
-        let counted = ids
-            .chunk_by(Id::eq)
-            .map(|same| (same[0], same.len() as u32));
+        let member = |same: &[Id]| Member {
+            id: same[0],
+            parked: AtomicU32::new(same.len() as u32),
+        };
         Self {
             remaining: ids.len() as u64,
-            members: Members::Ids(counted.collect()),
+            members: ids.chunk_by(Id::eq).map(member).collect(),
+            unclaimed: Vec::new(),
         }
     }
-}
-
-/// From RabbitMQ 4.0, a message with a priority can be delivered before older ones. A time that is
-/// still to come is from a wrong clock, and shows nothing.
-pub(super) fn has_overtaken(message: &Parked, began: SystemTime, now: SystemTime) -> bool {
-    message.properties.priority().is_some()
-        && message
-            .parked_at
-            .is_some_and(|parked| began < parked && parked <= now)
 }

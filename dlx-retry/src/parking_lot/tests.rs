@@ -1,5 +1,5 @@
 use std::collections::BTreeSet;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use lapin::BasicProperties;
 use lapin::message::Delivery;
@@ -131,24 +131,26 @@ fn random_ids_almost_never_split_a_group() {
 
 #[test]
 fn a_selection_gives_each_id_as_often_as_it_was_counted() {
-    let (twin, other, now) = (fixture(0), fixture(1), SystemTime::now());
-    let mut selection = Selection::from_iter([twin.id, twin.id]);
-    let claims = [&other, &twin, &twin, &twin].map(|message| selection.claim(message, now));
+    let (twin, other) = (fixture(0).id, fixture(1).id);
+    let mut selection = Selection::from_iter([twin, twin]);
+    selection.begin();
+    let claims = [other, twin, twin, twin].map(|id| selection.claim(id).is_some());
     assert_eq!(claims, [false, true, true, false]);
     assert!(selection.is_empty());
 }
 
 #[test]
-fn everything_means_nothing_that_overtook_by_priority() {
-    let message = fixture(0);
-    let (parked, second) = (message.parked_at.unwrap(), Duration::from_secs(1));
-    let claimed = |began, now| Selection::oldest(1, began).claim(&message, now);
-    assert!(claimed(parked + second, parked + second));
-    assert!(!claimed(parked - second, parked + second));
-    assert!(
-        claimed(parked - second * 9, parked - second * 8),
-        "its worker's clock is ahead"
-    );
+fn a_clone_of_a_selection_takes_only_what_the_original_left() {
+    let (removed, left) = (fixture(0).id, fixture(1).id);
+    let mut original = Selection::from_iter([removed, left]);
+    let mut clone = original.clone();
+    original.begin();
+    original.claim(removed).unwrap().removed();
+    assert!(original.claim(left).is_some());
+
+    clone.begin();
+    let claims = [removed, left].map(|id| clone.claim(id).is_some());
+    assert_eq!(claims, [false, true]);
 }
 
 #[test]
