@@ -4,6 +4,14 @@ use std::fmt;
 
 use crate::text::printable;
 
+/// RabbitMQ also answers 404 for a queue that exists, and will come back by itself.
+const QUEUE_IS_DOWN: [&str; 4] = [
+    "- home node '",
+    "- failed to perform operation on",
+    "process is stopped by supervisor",
+    "has crashed and failed to restart",
+];
+
 /// A fault in the settings, the connection or the broker. It never holds a password.
 ///
 /// A handler's errors are not of this type: see [`Failure`](crate::Failure).
@@ -60,29 +68,51 @@ impl Error {
         Self::new(ErrorKind::Invalid, message)
     }
 
-    /// Classifies by reply code, since lapin calls every protocol error recoverable.
+    /// Classifies by reply code, since lapin calls every protocol error recoverable. The text
+    /// differs between servers, so RabbitMQ's wording only picks out the exceptions.
     pub(crate) fn amqp(error: &lapin::Error) -> Self {
-        let lapin::ErrorKind::ProtocolError(reply) = error.kind() else {
-            return Self::new(ErrorKind::Unreachable, error);
-        };
-        let text = reply.get_message().as_str();
+        match error.kind() {
+            lapin::ErrorKind::ProtocolError(reply) => {
+                Self::reply(reply.get_id(), reply.get_message().as_str())
+            }
+            _ => Self::new(ErrorKind::Unreachable, error),
+        }
+    }
+
+    /// As [`amqp`](Self::amqp), while a connection opens, when the codes mean other things.
+    pub(crate) fn at_login(error: &lapin::Error) -> Self {
+        let error = Self::amqp(error);
+        match error.reply_code {
+            Some(403) => error.with_kind(ErrorKind::Credentials),
+            Some(402 | 530) if !error.message.contains("connection limit") => {
+                error.with_kind(ErrorKind::Vhost)
+            }
+            _ => error,
+        }
+    }
+
+    fn reply(code: u16, text: &str) -> Self {
         let says = |words: &[&str]| words.iter().any(|words| text.contains(words));
-        let kind = match reply.get_id() {
-            403 if says(&["Login was refused"]) => ErrorKind::Credentials,
+        let kind = match code {
             403 if says(&["in exclusive use"]) => ErrorKind::Refused,
             403 => ErrorKind::Permission,
-            // A queue whose node is down is a 404 too, and comes back by itself.
-            404 if says(&["- no queue", "- no exchange"]) => ErrorKind::NotFound,
+            404 if says(&QUEUE_IS_DOWN) => ErrorKind::Unreachable,
+            404 => ErrorKind::NotFound,
             405 => ErrorKind::Conflict,
             406 if says(&["inequivalent arg"]) => ErrorKind::Conflict,
-            406 => ErrorKind::Refused,
-            530 if says(&["vhost"]) && !says(&["connection limit"]) => ErrorKind::Vhost,
+            406 | 540 => ErrorKind::Refused,
             _ => ErrorKind::Unreachable,
         };
         Self {
-            reply_code: Some(reply.get_id()),
+            reply_code: Some(code),
             ..Self::new(kind, text)
         }
+    }
+
+    /// For a caller that knows better what the reply means.
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.kind = kind;
+        self
     }
 
     /// Puts what we were doing before the cause.
@@ -137,3 +167,49 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_reply_code_decides_and_rabbitmqs_wording_picks_out_the_exceptions() {
+        for (code, text, kind) in [
+            (
+                404,
+                "NOT_FOUND - no queue 'q' in vhost '/'",
+                ErrorKind::NotFound,
+            ),
+            (
+                404,
+                "NOT_FOUND - Queue 'q' doesn't exist",
+                ErrorKind::NotFound,
+            ),
+            (404, "", ErrorKind::NotFound),
+            (
+                404,
+                "NOT_FOUND - home node 'a@b' of durable queue",
+                ErrorKind::Unreachable,
+            ),
+            (
+                404,
+                "NOT_FOUND - queue 'q' has crashed and failed to restart",
+                ErrorKind::Unreachable,
+            ),
+            (403, "", ErrorKind::Permission),
+            (405, "", ErrorKind::Conflict),
+            (406, "", ErrorKind::Refused),
+            (320, "", ErrorKind::Unreachable),
+        ] {
+            let error = Error::reply(code, text)
+                .context("a")
+                .advise("b")
+                .on_queue("q");
+            assert_eq!(
+                (error.kind(), error.reply_code()),
+                (kind, Some(code)),
+                "{text}"
+            );
+        }
+    }
+}

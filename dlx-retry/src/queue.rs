@@ -25,8 +25,16 @@ pub struct Queue {
     pub(crate) classic: bool,
     pub(crate) overflow: Option<Overflow>,
     pub(crate) arguments: Vec<(String, AMQPValue)>,
-    pub(crate) bindings: Vec<(Exchange, String)>,
+    pub(crate) bindings: Vec<Inlet>,
     pub(crate) park_to: Option<(Exchange, Option<String>)>,
+}
+
+/// One of the user's bindings.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Inlet {
+    pub(crate) exchange: Exchange,
+    pub(crate) key: String,
+    pub(crate) arguments: Vec<(String, AMQPValue)>,
 }
 
 /// What a full queue does with one more message.
@@ -66,8 +74,37 @@ impl Queue {
     }
 
     /// Binds the queue to an exchange, which is declared if it is missing.
-    pub fn bind(mut self, exchange: Exchange, routing_key: impl Into<String>) -> Self {
-        self.bindings.push((exchange, routing_key.into()));
+    ///
+    /// If it exists with a type on which the binding cannot mean what it says, such as a pattern on
+    /// a direct exchange, that is an error at start-up. Only an account with configure permission
+    /// on the exchange can learn its type, apart from the broker's own `amq.` exchanges.
+    pub fn bind(self, exchange: Exchange, routing_key: impl Into<String>) -> Self {
+        self.bind_with(exchange, routing_key, Vec::<(String, AMQPValue)>::new())
+    }
+
+    /// As [`bind`](Self::bind), with arguments, by which a headers exchange routes.
+    ///
+    /// ```
+    /// use dlx_retry::{Exchange, Queue, lapin::types::LongString};
+    ///
+    /// let wanted = [("x-match", "all"), ("format", "pdf"), ("region", "eu")];
+    /// let wanted = wanted.map(|(name, value)| (name, LongString::from(value)));
+    /// let queue = Queue::new("reports").bind_with(Exchange::headers("documents"), "", wanted);
+    /// ```
+    pub fn bind_with(
+        mut self,
+        exchange: Exchange,
+        routing_key: impl Into<String>,
+        arguments: impl IntoIterator<Item = (impl Into<String>, impl Into<AMQPValue>)>,
+    ) -> Self {
+        let arguments = arguments
+            .into_iter()
+            .map(|(name, value)| (name.into(), sendable(value.into())));
+        self.bindings.push(Inlet {
+            exchange,
+            key: routing_key.into(),
+            arguments: arguments.collect(),
+        });
         self
     }
 
@@ -78,8 +115,8 @@ impl Queue {
 
     /// The most messages that may wait. See [`Overflow`] for what happens to the next.
     ///
-    /// A retry that returns to a full queue is kept by the broker and offered again after about
-    /// three minutes: late, but not lost.
+    /// A retry that returns to a full queue is kept by the broker, and offered again three to six
+    /// minutes after each refusal: late, but not lost.
     pub fn max_length(self, messages: u64) -> Self {
         self.number("x-max-length", messages.into())
     }
@@ -104,12 +141,15 @@ impl Queue {
     /// A further argument, such as `x-single-active-consumer`. Those that this library sets
     /// itself, and `x-expires`, are refused at start-up.
     pub fn argument(mut self, name: impl Into<String>, value: impl Into<AMQPValue>) -> Self {
-        self.arguments.push((name.into(), value.into()));
+        self.arguments.push((name.into(), sendable(value.into())));
         self
     }
 
     /// Sends parked messages to this exchange, with their original routing key, instead of the
     /// queue's own parking lot. That still takes any message that the exchange doesn't route.
+    ///
+    /// What the broker dead-letters by itself waits in `QUEUE.forward` for a worker to pass it on.
+    /// If that queue is someone else's, those messages go to the parking lot, and the log says so.
     pub fn park_to(mut self, exchange: Exchange) -> Self {
         self.park_to = Some((exchange, None));
         self
@@ -131,13 +171,22 @@ impl Queue {
     }
 }
 
+/// RabbitMQ's tables have no short strings, and writing one fails the connection.
+fn sendable(value: AMQPValue) -> AMQPValue {
+    match value {
+        AMQPValue::ShortString(text) => AMQPValue::LongString(text.as_str().into()),
+        other => other,
+    }
+}
+
 impl<Name: Into<String>> From<Name> for Queue {
     fn from(name: Name) -> Self {
         Self::new(name)
     }
 }
 
-/// A durable exchange. One that exists already is used as it is.
+/// A durable exchange. One that exists already is used as it is, if the [bindings](Queue::bind)
+/// suit its type.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Exchange {
     pub(crate) name: String,
@@ -167,6 +216,14 @@ impl Exchange {
         Self {
             name: name.into(),
             kind: Some("fanout"),
+        }
+    }
+
+    /// Routes by the headers that [`Queue::bind_with`] names, and ignores keys.
+    pub fn headers(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            kind: Some("headers"),
         }
     }
 

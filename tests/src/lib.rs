@@ -2,11 +2,14 @@
 
 mod admin;
 pub mod calls;
+pub mod disguise;
+pub mod hosts;
 pub mod logs;
 pub mod proxy;
 pub mod raw;
 pub mod scene;
 pub mod wait;
+mod wiring;
 
 /// The Rust in the README and the docs compiles, and runs unless it says `no_run`.
 #[cfg(doctest)]

@@ -1,9 +1,9 @@
 //! One open connection.
 
 use std::error::Error as _;
+use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use std::{fmt, io};
 
 use lapin::tcp::{AMQPUriTcpExt, OwnedTLSConfig};
 use lapin::uri::{AMQPScheme, AMQPUri};
@@ -11,37 +11,14 @@ use lapin::{AsyncTcpStream, Channel, ConnectionProperties};
 use tokio::time::timeout;
 
 use super::address::shown;
-use super::reactor;
 use super::wire::{Tap, Wire};
+use super::{Server, Version, reactor};
 use crate::{Error, ErrorKind, lock};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 /// Declaring a quorum queue while its leader is being elected takes several seconds.
 const REQUEST_DEADLINE: Duration = Duration::from_secs(20);
 const CLOSE_DEADLINE: Duration = Duration::from_secs(1);
-
-/// The broker's version. One that cannot be read counts as older than any.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Version(pub(crate) [u32; 3]);
-
-impl Version {
-    fn parse(text: &str) -> Self {
-        let mut numbers = text.split(|character: char| !character.is_ascii_digit());
-        Self([(); 3].map(|()| {
-            numbers
-                .next()
-                .and_then(|number| number.parse().ok())
-                .unwrap_or(0)
-        }))
-    }
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [major, minor, patch] = self.0;
-        write!(f, "{major}.{minor}.{patch}")
-    }
-}
 
 /// Dropping it cuts the socket.
 #[derive(Debug)]
@@ -67,19 +44,20 @@ impl Connection {
             Ok(Err(error)) if secure && is_tls_refusal(&error) => {
                 Error::new(ErrorKind::Certificate, error).context("TLS failed")
             }
-            Ok(Err(error)) => Error::amqp(&error),
+            Ok(Err(error)) => Error::at_login(&error),
             Err(_) => Error::new(ErrorKind::Unreachable, format!("no answer in {deadline:?}")),
         };
         tap.cut();
         Err(error.context(format!("cannot connect to {node}")))
     }
 
+    pub(crate) fn server(&self) -> Server {
+        self.tap.server.get().cloned().unwrap_or_default()
+    }
+
+    /// RabbitMQ's version. Any other server counts as older than every RabbitMQ.
     pub(crate) fn version(&self) -> Version {
-        self.tap
-            .version
-            .get()
-            .map(|text| Version::parse(text))
-            .unwrap_or_default()
+        self.server().version()
     }
 
     pub(crate) fn frame_max(&self) -> usize {
@@ -193,17 +171,4 @@ fn is_tls_refusal(error: &lapin::Error) -> bool {
         error.kind(),
         io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported
     ) || error.to_string().to_lowercase().contains("certificate")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Version;
-
-    #[test]
-    fn versions_compare_by_number() {
-        let versions =
-            ["tanzu", "3.9.29", "3.13.2", "3.13.3-rc.1", "3.13.10", "4.0"].map(Version::parse);
-        assert!(versions.is_sorted_by(|older, newer| older < newer));
-        assert_eq!(versions[3], Version([3, 13, 3]));
-    }
 }

@@ -6,6 +6,7 @@ mod link;
 mod reactor;
 mod screen;
 mod sender;
+mod server;
 mod wire;
 
 use std::time::Duration;
@@ -14,9 +15,10 @@ use lapin::types::ShortString;
 
 pub use self::address::Address;
 pub(crate) use self::address::AddressSource;
-pub(crate) use self::connection::{Connection, Version};
+pub(crate) use self::connection::Connection;
 pub(crate) use self::link::Link;
 pub(crate) use self::sender::{Publish, Sender};
+pub(crate) use self::server::{Server, Version};
 
 /// For names that have passed `Topology`'s checks, where `ShortString::from` could only panic.
 pub(crate) fn short(name: &str) -> ShortString {

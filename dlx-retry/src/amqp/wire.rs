@@ -1,6 +1,6 @@
 //! The socket under lapin, which we keep a hand on.
 //!
-//! lapin doesn't give out the broker's version, cannot close a blocked connection, credits a
+//! lapin doesn't give out the server's name, cannot close a blocked connection, credits a
 //! returned message to the wrong publish, and drops the connection on a message that it cannot
 //! parse. Seeing the bytes first settles all four.
 
@@ -17,6 +17,7 @@ use futures_util::{AsyncRead, AsyncWrite};
 use lapin::AsyncTcpStream;
 use tokio_util::sync::CancellationToken;
 
+use super::Server;
 use super::screen::{Screen, Sighting};
 use crate::lock;
 
@@ -34,7 +35,7 @@ pub(super) struct Wire {
 /// What the rest of the library sees of a wire.
 #[derive(Debug, Default)]
 pub(super) struct Tap {
-    pub(super) version: OnceLock<String>,
+    pub(super) server: OnceLock<Server>,
     /// Fires when the wire is cut, or when lapin lets go of it.
     pub(super) closed: CancellationToken,
     reader: AtomicWaker,
@@ -73,7 +74,7 @@ impl Tap {
 
     fn note(&self, sighting: Sighting<'_>) {
         match sighting {
-            Sighting::Version(version) => drop(self.version.set(version)),
+            Sighting::Server(server) => drop(self.server.set(server)),
             Sighting::Return {
                 exchange,
                 routing_key,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
+use lapin::options::{ExchangeDeclareOptions, ExchangeDeleteOptions, QueueDeclareOptions};
 use lapin::types::FieldTable;
 use lapin::{Channel, ExchangeKind};
 
@@ -101,9 +101,11 @@ impl Declarer {
                 .await
                 .map(drop)
         });
-        declared
-            .await
-            .map_err(|error| error.context(format!("cannot declare queue '{}'", queue.name)))
+        let mut declared = declared.await;
+        if is_unexplained(&declared) && self.find_queue(&queue.name).await.is_ok() {
+            declared = declared.map_err(|error| error.with_kind(ErrorKind::Conflict));
+        }
+        declared.map_err(|error| error.context(format!("cannot declare queue '{}'", queue.name)))
     }
 
     pub(super) async fn exchange(&mut self, exchange: &ExchangePart) -> Result<(), Error> {
@@ -118,9 +120,35 @@ impl Declarer {
                 .exchange_declare(short(&exchange.name), kind, options, exchange.arguments())
                 .await
         });
+        let mut declared = declared.await;
+        if is_unexplained(&declared) && self.find_exchange(&exchange.name).await.is_ok() {
+            declared = declared.map_err(|error| error.with_kind(ErrorKind::Conflict));
+        }
         declared
-            .await
             .map_err(|error| error.context(format!("cannot declare exchange '{}'", exchange.name)))
+    }
+
+    /// It fails if anything is bound to the exchange.
+    pub(super) async fn delete_unused_exchange(&mut self, name: &str) -> Result<(), Error> {
+        let options = ExchangeDeleteOptions {
+            if_unused: true,
+            ..Default::default()
+        };
+        self.call(|channel| async move { channel.exchange_delete(short(name), options).await })
+            .await
+    }
+
+    /// It leaves one that has a message or a consumer. A quorum queue cannot check that itself.
+    pub(super) async fn delete_idle_queue(&mut self, name: &str) -> Result<(), Error> {
+        let found = self.find_queue(name).await?;
+        if found.message_count() > 0 || found.consumer_count() > 0 {
+            return Ok(());
+        }
+        self.call(
+            |channel| async move { channel.queue_delete(short(name), Default::default()).await },
+        )
+        .await
+        .map(drop)
     }
 
     pub(super) async fn delete_exchange(&mut self, name: &str) -> Result<(), Error> {
@@ -212,6 +240,19 @@ impl Declarer {
             (reply, _) => reply,
         }
     }
+}
+
+/// A 406 to a declare means that the name is taken by something else, or that nothing can be
+/// made as asked. Unless RabbitMQ's wording says which, a look at the name does.
+fn is_unexplained(declared: &Result<(), Error>) -> bool {
+    declared.as_ref().is_err_and(|error| {
+        let explained = ["- invalid ", "limit in ", "limit of "];
+        error.kind() == ErrorKind::Refused
+            && error.reply_code() == Some(406)
+            && !explained
+                .iter()
+                .any(|words| error.message().contains(words))
+    })
 }
 
 /// Looking and unbinding are refused only for what isn't there.

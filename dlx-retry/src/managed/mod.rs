@@ -1,10 +1,11 @@
 //! A work queue on a live broker: its connections, and keeping its topology in repair.
 
 mod declarer;
+mod ownership;
 mod setup;
 mod trouble;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -15,12 +16,14 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 pub(crate) use self::declarer::Declarer;
-use self::setup::{Findings, Refusals, Setup};
-pub(crate) use self::trouble::Trouble;
-use crate::amqp::{AddressSource, Connection, Link, Publish, Sender, Version};
+use self::ownership::Ownership;
+pub(crate) use self::ownership::Sign;
+use self::setup::{Findings, Memory, Setup};
+pub(crate) use self::trouble::{Trouble, pause_after_refusals};
+use crate::amqp::{AddressSource, Connection, Link, Publish, Sender, Server, Version};
 use crate::schedule::Holding;
 use crate::telemetry::Metrics;
-use crate::topology::{Parts, Topology};
+use crate::topology::{Parts, SideQueue, Topology};
 use crate::verdict::Abilities;
 use crate::{Error, ErrorKind, Policy, Queue, lock};
 
@@ -75,7 +78,10 @@ struct State {
     /// `None` until the first declaration.
     findings: Option<Findings>,
     frame_max: usize,
-    refusals: Refusals,
+    memory: Memory,
+    /// Whether the log has named the pieces that the account may not look at.
+    hidden_reported: bool,
+    ownership: BTreeMap<SideQueue, Ownership>,
     /// The holding queues that were added for handlers' chosen delays.
     chosen: BTreeSet<Holding>,
 }
@@ -135,43 +141,72 @@ impl ManagedQueue {
     async fn declare_all(&self, periodic: bool) -> Result<Arc<Connection>, Error> {
         let connection = self.control.connection().await?;
         let _one_at_a_time = self.declaring.lock().await;
-        // It stays old for life: after an upgrade, the feature flags that we cannot see are still off.
-        let old = connection.version() < FIRST_WITH_LADDER;
-        let old_broker = self.seen_old_broker.fetch_or(old, Ordering::Relaxed) || old;
-        let topology = if old_broker {
-            self.topology.clone().before_3_13_3()
-        } else {
-            self.topology.clone()
-        };
+        let server = connection.server();
+        let topology = self.topology_on(&connection);
         let starting = !self.is_declared();
+        let mut memory = lock(&self.state).memory.clone();
+        if !periodic {
+            memory.forget_refusals();
+        }
         let mut setup = Setup {
-            declarer: self.declarer().await?,
-            topology: &topology,
             starting,
-            repaired: Vec::new(),
             periodic,
-            refusals: if periodic {
-                lock(&self.state).refusals.clone()
-            } else {
-                Refusals::new()
-            },
+            memory,
+            ..Setup::new(self.declarer().await?, &topology)
         };
         let findings = self.set_up(&mut setup).await;
         if !setup.repaired.is_empty() {
+            // In case this run failed before it could bind them.
+            lock(&self.state).memory.forget_bindings();
             self.metrics.repaired(setup.repaired.len());
             warn!(queue = self.name(), missing = ?setup.repaired, "repaired the topology; a deleted queue took its messages with it");
         }
-        let findings = findings?;
+        let findings = findings.map_err(|error| match server.untested() {
+            Some(name) if starting => error.advise(&format!("the server, {name}, is untested")),
+            _ => error,
+        })?;
+        if let Some(sign) = setup.sign_on_forward {
+            self.note_sign(SideQueue::Forward, sign);
+        }
 
         let mut state = lock(&self.state);
         state.frame_max = connection.frame_max();
-        state.refusals = setup.refusals;
+        let hidden = setup.memory.hidden_names();
+        if !hidden.is_empty() && !std::mem::replace(&mut state.hidden_reported, true) {
+            warn!(
+                queue = self.name(),
+                ?hidden,
+                "the account may not look at these, so it cannot tell if one is missing; grant read permission on them"
+            );
+        }
+        state.memory = setup.memory;
+        if let Some(server) = server.untested().filter(|_| starting) {
+            warn!(
+                queue = self.name(),
+                server, "the server isn't RabbitMQ, and is untested; the guarantees may not hold"
+            );
+        }
         if state.findings.as_ref() != Some(&findings) {
-            self.announce(&findings, connection.version());
+            self.announce(&findings, &server);
             state.findings = Some(findings);
         }
         drop(state);
         Ok(connection)
+    }
+
+    /// The topology for this broker, without the queues that are someone else's.
+    fn topology_on(&self, connection: &Connection) -> Topology {
+        let mut topology = self.topology.clone();
+        // A broker that was old still counts as old after an upgrade: its feature flags, which we
+        // cannot see, are still off.
+        let old = connection.version() < FIRST_WITH_LADDER;
+        if self.seen_old_broker.fetch_or(old, Ordering::Relaxed) || old {
+            topology = topology.before_3_13_3();
+        }
+        [SideQueue::Forward, SideQueue::Suspects]
+            .into_iter()
+            .filter(|side| !self.owns(*side))
+            .fold(topology, Topology::without)
     }
 
     async fn declarer(&self) -> Result<Declarer, Error> {
@@ -230,11 +265,18 @@ impl ManagedQueue {
         }
     }
 
-    fn announce(&self, findings: &Findings, broker: Version) {
+    fn announce(&self, findings: &Findings, broker: &Server) {
         let queue = self.name();
         match &findings.obstacle {
             None => info!(queue, %broker, "retries go by nack"),
             Some(reason) => info!(queue, %broker, reason, "retries go by move"),
+        }
+        if findings.foreign_exchange {
+            warn!(
+                queue,
+                exchange = self.topology.names.dead_letters,
+                "the queue dead-letters to someone else's exchange, so what expires or overflows is not parked; move to a queue of another name"
+            );
         }
         let declared = &self.topology.queue;
         let mut settings: Vec<_> = declared
@@ -251,7 +293,7 @@ impl ManagedQueue {
             );
         }
         let long_attempts =
-            findings.abilities.counts_deliveries && broker >= FIRST_WITH_QUEUE_TIMEOUT;
+            findings.abilities.counts_deliveries && broker.version() >= FIRST_WITH_QUEUE_TIMEOUT;
         if self.policy.timeout > Policy::DEFAULT_TIMEOUT && !long_attempts {
             warn!(
                 queue,
@@ -296,15 +338,7 @@ impl ManagedQueue {
         }
         let _one_at_a_time = self.declaring.lock().await;
         if !provided() {
-            let declarer = self.declarer().await?;
-            let mut setup = Setup {
-                declarer,
-                topology: &self.topology,
-                starting: true,
-                periodic: false,
-                repaired: Vec::new(),
-                refusals: Refusals::new(),
-            };
+            let mut setup = Setup::new(self.declarer().await?, &self.topology);
             Box::pin(setup.parts(&self.topology.holding(holding))).await?;
             lock(&self.state).chosen.insert(holding);
         }
@@ -318,18 +352,25 @@ impl ManagedQueue {
     /// Repairs periodically and on request, for ever. A deleted exchange gives no other sign.
     pub(crate) async fn keep_in_repair(&self) {
         let trouble = Trouble::new(self.name(), "the topology is whole again");
+        let mut failures = 0;
         loop {
             let _ = timeout(self.access.repair_interval, self.repair_wanted.notified()).await;
             if !self.is_declared() {
                 continue;
             }
             match Box::pin(self.declare_all(true)).await {
-                Ok(_) => trouble.over(),
+                Ok(_) => {
+                    failures = 0;
+                    trouble.over();
+                }
                 // Whoever consumes reports an unreachable broker.
                 Err(error) if error.is_transient() => {}
-                Err(error) => trouble.report("cannot repair the topology", &error),
+                Err(error) => {
+                    failures += 1;
+                    trouble.report("cannot repair the topology", &error);
+                }
             }
-            sleep(self.access.repair_interval.min(Duration::from_secs(1))).await;
+            sleep(pause_after_refusals(failures).min(self.access.repair_interval)).await;
         }
     }
 

@@ -1,10 +1,17 @@
 //! Logs a fault once, however often it recurs, and once more when it is over.
 
 use std::sync::Mutex;
+use std::time::Duration;
 
 use tracing::{info, warn};
 
 use crate::{Error, ErrorKind, lock};
+
+/// How long to wait after the broker has refused something this many times in a row: from a second
+/// to half a minute. Each refusal is an error in its log and in lapin's.
+pub(crate) fn pause_after_refusals(refusals: u32) -> Duration {
+    Duration::from_secs((1 << refusals.min(5)).min(30))
+}
 
 pub(crate) struct Trouble {
     queue: String,

@@ -1,6 +1,8 @@
 //! Refuses a description of a work queue that cannot work, or that could lose messages.
 
 use super::names::{check_key, check_name};
+use super::routing::built_in_type;
+use crate::queue::Inlet;
 use crate::{Error, Overflow, Queue};
 
 const OWN_ARGUMENTS: [(&str, &str); 8] = [
@@ -41,10 +43,7 @@ pub(super) fn check(queue: &Queue) -> Result<(), Error> {
             )));
         }
     }
-    for (exchange, key) in &queue.bindings {
-        check_name("an exchange's name", &exchange.name, 255)?;
-        check_key("a binding's routing key", key, 255)?;
-    }
+    queue.bindings.iter().try_for_each(check_binding)?;
     if let Some((exchange, key)) = &queue.park_to {
         check_name(
             "the name of the exchange for parked messages",
@@ -56,12 +55,14 @@ pub(super) fn check(queue: &Queue) -> Result<(), Error> {
             key.as_deref().unwrap_or_default(),
             255,
         )?;
-        let leads_back = queue.bindings.iter().any(|(source, bound)| {
-            source.name == exchange.name
-                && key.as_ref().is_none_or(|key| match source.kind {
-                    Some("fanout") => true,
-                    Some("direct") => key == bound,
-                    _ => topic_matches(bound, key),
+        let leads_back = queue.bindings.iter().any(|inlet| {
+            inlet.exchange.name == exchange.name
+                && key.as_ref().is_none_or(|key| match inlet.exchange.kind {
+                    // A parked message keeps the headers that brought it here.
+                    _ if inlet.selects_by_headers() => true,
+                    Some("fanout" | "headers") => true,
+                    Some("direct") => *key == inlet.key,
+                    _ => topic_matches(&inlet.key, key),
                 })
         });
         if leads_back {
@@ -71,6 +72,23 @@ pub(super) fn check(queue: &Queue) -> Result<(), Error> {
         }
     }
     Ok(())
+}
+
+fn check_binding(inlet: &Inlet) -> Result<(), Error> {
+    check_name("an exchange's name", &inlet.exchange.name, 255)?;
+    check_key("a binding's routing key", &inlet.key, 255)?;
+    for (name, _) in &inlet.arguments {
+        check_name("the name of a binding's argument", name, 255)?;
+    }
+    if let Some(name) = inlet.skipped_argument() {
+        return Err(Error::invalid(format!(
+            "a headers exchange skips the argument {name}, unless x-match is all-with-x or any-with-x"
+        )));
+    }
+    let known_type = built_in_type(&inlet.exchange.name).or(inlet.exchange.kind);
+    known_type
+        .and_then(|known_type| inlet.misfit(known_type))
+        .map_or(Ok(()), |misfit| Err(Error::invalid(misfit)))
 }
 
 fn topic_matches(pattern: &str, key: &str) -> bool {

@@ -5,6 +5,7 @@ mod definitions;
 mod names;
 mod parts;
 mod role;
+mod routing;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -15,10 +16,11 @@ use std::time::Duration;
 use dlx_retry_syntax::limits::MAX_TIMEOUT;
 use lapin::types::AMQPValue;
 
-pub(crate) use self::names::Names;
+pub(crate) use self::names::{Names, SideQueue};
 pub(crate) use self::parts::{Binding, ExchangePart, Parts, QueuePart};
 use self::parts::{table, text};
 pub use self::role::Role;
+pub(crate) use self::routing::EXCHANGE_TYPES;
 use crate::schedule::{Holding, Schedule, chosen_grid, step_key};
 use crate::{Error, Exchange, Overflow, Policy, Queue, Reason};
 
@@ -44,6 +46,8 @@ pub struct Topology {
     pub(crate) schedule: Schedule,
     holdings: BTreeSet<Holding>,
     old_broker: bool,
+    /// The side queues that are someone else's. The parking lot takes their place.
+    foreign: BTreeSet<SideQueue>,
 }
 
 impl Topology {
@@ -63,6 +67,7 @@ impl Topology {
             schedule,
             holdings,
             old_broker: false,
+            foreign: BTreeSet::new(),
         })
     }
 
@@ -87,6 +92,16 @@ impl Topology {
     pub fn before_3_13_3(mut self) -> Self {
         self.old_broker = true;
         self
+    }
+
+    pub(crate) fn without(mut self, side: SideQueue) -> Self {
+        self.foreign.insert(side);
+        self
+    }
+
+    /// Whether `Q.dlx` tells one reason from another. If not, it parks whatever it gets.
+    pub(crate) fn routes_by_reason(&self) -> bool {
+        !self.old_broker
     }
 
     pub(crate) fn has_holding(&self, holding: Holding) -> bool {
@@ -120,6 +135,9 @@ impl Topology {
         if self.obstacle_to_nack().is_none() {
             all.add(self.ladder());
             all.add(self.pointer());
+        } else if self.routes_by_reason() {
+            let [wanted, _] = self.ways_to_park_rejected();
+            all.bindings.push(wanted);
         }
         all
     }
@@ -168,7 +186,7 @@ impl Topology {
         let names = &self.names;
         let mut base = Parts {
             exchanges: vec![
-                ExchangePart::new(&names.moves, "direct", None),
+                self.move_exchange(),
                 ExchangePart::new(&names.returns, "fanout", None).internal(),
             ],
             ..Parts::default()
@@ -177,11 +195,30 @@ impl Topology {
             base.add(self.holding(*holding));
         }
         base.add(self.reached_by_move(keeping(&names.parked, None)));
-        base.add(self.reached_by_move(keeping(&names.suspects, Some(consumer_timeout()))));
-        if self.queue.park_to.is_some() {
+        if !self.foreign.contains(&SideQueue::Suspects) {
+            base.queues
+                .push(keeping(&names.suspects, Some(consumer_timeout())));
+        }
+        let [wanted, _] = self.ways_for_suspects();
+        base.bindings.push(wanted);
+        if self.forwards() {
             base.queues.push(keeping(&names.forward, None));
         }
         base
+    }
+
+    pub(crate) fn move_exchange(&self) -> ExchangePart {
+        ExchangePart::new(&self.names.moves, "direct", None)
+    }
+
+    /// The binding that a suspect is to take, and the one that it must not.
+    pub(crate) fn ways_for_suspects(&self) -> [Binding; 2] {
+        let names = &self.names;
+        let mut queues = [&names.suspects, &names.parked];
+        if self.foreign.contains(&SideQueue::Suspects) {
+            queues.reverse();
+        }
+        queues.map(|queue| Binding::new(&names.moves, queue, &names.suspects))
     }
 
     pub(crate) fn holding(&self, holding: Holding) -> Parts {
@@ -205,11 +242,7 @@ impl Topology {
     /// The exchange that sorts what the broker dead-letters.
     pub(crate) fn dead_letters(&self) -> Parts {
         let names = &self.names;
-        let target = if self.queue.park_to.is_some() {
-            &names.forward
-        } else {
-            &names.parked
-        };
+        let [target, _] = self.dead_letter_targets();
         Parts {
             exchanges: vec![ExchangePart::new(
                 &names.dead_letters,
@@ -224,12 +257,22 @@ impl Topology {
     /// The bindings that another broker version or another `park_to` may have left.
     pub(crate) fn outdated_bindings(&self) -> Vec<Binding> {
         let current = self.dead_letters().bindings;
-        [&self.names.parked, &self.names.forward]
-            .into_iter()
+        let mut outdated: Vec<_> = (self.dead_letter_targets().into_iter())
             .flat_map(|target| [false, true].map(|old| self.dead_letter_bindings(target, old)))
             .flatten()
             .filter(|binding| !current.contains(binding))
-            .collect()
+            .collect();
+        if !self.routes_by_reason() {
+            outdated.extend(self.ways_to_park_rejected());
+        }
+        outdated
+    }
+
+    /// For a queue with no ladder: the binding that parks what another consumer rejects, and the
+    /// one that another `park_to` may have left.
+    pub(crate) fn ways_to_park_rejected(&self) -> [Binding; 2] {
+        self.dead_letter_targets()
+            .map(|target| self.by_reason(Reason::Rejected, target))
     }
 
     /// The ways into the work queue, and the user's exchanges.
@@ -242,12 +285,14 @@ impl Topology {
         inlets
             .bindings
             .push(Binding::new(&names.moves, &names.work, &names.work));
-        for (exchange, key) in &self.queue.bindings {
-            inlets
-                .bindings
-                .push(Binding::new(&exchange.name, &names.work, key));
+        for inlet in &self.queue.bindings {
+            let arguments = inlet.arguments.iter();
+            inlets.bindings.push(Binding {
+                arguments: table(arguments.map(|(name, value)| (name.as_str(), value.clone()))),
+                ..Binding::new(&inlet.exchange.name, &names.work, &inlet.key)
+            });
         }
-        let bound = self.queue.bindings.iter().map(|(exchange, _)| exchange);
+        let bound = self.queue.bindings.iter().map(|inlet| &inlet.exchange);
         for Exchange { name, kind } in
             bound.chain(self.queue.park_to.iter().map(|(exchange, _)| exchange))
         {
@@ -291,17 +336,35 @@ impl Topology {
 
     /// The one exchange that says which schedule is in force, and the way to it.
     pub(crate) fn pointer(&self) -> Parts {
-        let names = &self.names;
-        let steps = names.steps(&self.schedule.fingerprint());
-        let pointer = ExchangePart::new(&names.pointer, "fanout", Some(&steps)).internal();
         let binding = Binding {
             to_exchange: true,
-            ..self.by_reason(Reason::Rejected, &names.pointer)
+            ..self.by_reason(Reason::Rejected, &self.names.pointer)
         };
         Parts {
-            exchanges: vec![pointer],
+            exchanges: vec![self.pointer_exchange()],
             queues: Vec::new(),
             bindings: vec![binding],
+        }
+    }
+
+    pub(crate) fn pointer_exchange(&self) -> ExchangePart {
+        let steps = self.names.steps(&self.schedule.fingerprint());
+        ExchangePart::new(&self.names.pointer, "fanout", Some(&steps)).internal()
+    }
+
+    fn forwards(&self) -> bool {
+        self.queue.park_to.is_some() && !self.foreign.contains(&SideQueue::Forward)
+    }
+
+    /// The queue that takes the broker's dead letters, and then the one that doesn't.
+    fn dead_letter_targets(&self) -> [&str; 2] {
+        let Names {
+            forward, parked, ..
+        } = &self.names;
+        if self.forwards() {
+            [forward, parked]
+        } else {
+            [parked, forward]
         }
     }
 

@@ -24,6 +24,13 @@ pub(crate) struct Names {
     pub(crate) moves: String,
 }
 
+/// The queues beside the work queue that a worker takes messages from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum SideQueue {
+    Forward,
+    Suspects,
+}
+
 impl Names {
     pub(crate) fn new(work: &str) -> Result<Self, Error> {
         check_name("the queue name", work, MAX_QUEUE_NAME)?;
@@ -52,6 +59,21 @@ impl Names {
         };
         let cause = format!("there is no queue '{}' at {node}", self.parked);
         Error::new(ErrorKind::NotFound, format!("{cause}; {remedy}"))
+    }
+
+    pub(crate) fn side(&self, side: SideQueue) -> &str {
+        match side {
+            SideQueue::Forward => &self.forward,
+            SideQueue::Suspects => &self.suspects,
+        }
+    }
+
+    /// The one exchange through which our messages reach that queue.
+    pub(crate) fn way_into(&self, side: SideQueue) -> &str {
+        match side {
+            SideQueue::Forward => &self.dead_letters,
+            SideQueue::Suspects => &self.moves,
+        }
     }
 
     pub(crate) fn holding(&self, holding: Holding) -> String {

@@ -42,7 +42,7 @@ impl Parts {
 }
 
 impl ExchangePart {
-    pub(super) fn new(name: &str, kind: &'static str, alternate: Option<&str>) -> Self {
+    pub(crate) fn new(name: &str, kind: &'static str, alternate: Option<&str>) -> Self {
         Self {
             name: name.into(),
             kind,

@@ -82,3 +82,97 @@ fn parking_may_not_lead_back_to_the_work_queue() {
         .is_ok()
     );
 }
+
+#[test]
+fn definitions_park_what_is_rejected_only_where_there_is_no_ladder() {
+    let destinations = |topology: Topology| -> Vec<String> {
+        let [rejected, _] = topology.ways_to_park_rejected();
+        let bindings = topology.all().bindings.into_iter();
+        bindings
+            .filter(|binding| binding.arguments == rejected.arguments)
+            .map(|binding| binding.destination)
+            .collect()
+    };
+    let topology = |queue| Topology::new(queue, &Policy::default()).unwrap();
+    for (queue, destination) in [
+        (Queue::new("q"), "q.retry"),
+        (Queue::existing("q"), "q.parked"),
+        (Queue::new("q").classic(), "q.parked"),
+        (Queue::new("q").overflow(Overflow::DropHead), "q.parked"),
+        (
+            Queue::existing("q").park_to(Exchange::fanout("e")),
+            "q.forward",
+        ),
+    ] {
+        assert_eq!(destinations(topology(queue)), [destination]);
+    }
+    assert!(destinations(topology(Queue::new("q")).before_3_13_3()).is_empty());
+}
+
+#[test]
+fn a_binding_suits_the_types_on_which_it_means_what_it_says() {
+    let bind = |exchange, key| Queue::new("q").bind(exchange, key);
+    let with = |exchange, name| Queue::new("q").bind_with(exchange, "", [(name, 1)]);
+    for (queue, suited) in [
+        (bind(Exchange::topic("e"), "order.*"), "topic"),
+        (bind(Exchange::topic("e"), "order.paid"), "direct topic"),
+        (bind(Exchange::topic("e"), "#"), "topic fanout headers"),
+        (bind(Exchange::direct("e"), "paid*"), "direct topic"),
+        (bind(Exchange::direct("e"), "order.*"), "direct"),
+        (bind(Exchange::fanout("e"), ""), "fanout headers"),
+        (bind(Exchange::headers("e"), ""), "fanout headers"),
+        (bind(Exchange::existing("e"), "order.#"), "topic"),
+        (bind(Exchange::existing("e"), "paid"), "direct topic fanout"),
+        (
+            bind(Exchange::existing("e"), ""),
+            "direct topic fanout headers",
+        ),
+        (with(Exchange::existing("e"), "format"), "headers"),
+        (
+            with(Exchange::existing("e"), "x-plugin"),
+            "direct topic fanout headers",
+        ),
+    ] {
+        let inlet = &queue.bindings[0];
+        let suits = EXCHANGE_TYPES
+            .into_iter()
+            .filter(|kind| inlet.misfit(kind).is_none());
+        assert_eq!(Vec::from_iter(suits).join(" "), suited, "{inlet:?}");
+        assert_eq!(inlet.misfit("x-delayed-message"), None);
+    }
+}
+
+#[test]
+fn a_binding_that_cannot_suit_a_known_type_is_refused_without_a_broker() {
+    let queue = || Queue::new("q");
+    for (queue, cause) in [
+        (
+            queue().bind(Exchange::topic("amq.direct"), "a.*"),
+            "is a direct exchange",
+        ),
+        (
+            queue().bind(Exchange::existing("amq.match"), "a"),
+            "is a headers exchange",
+        ),
+        (queue().bind(Exchange::headers("e"), "a"), "bind_with"),
+        (
+            queue().bind_with(Exchange::topic("e"), "a", [("b", 1)]),
+            "ignores headers",
+        ),
+        (
+            queue().bind_with(Exchange::headers("e"), "", [("x-b", 1)]),
+            "skips the argument x-b",
+        ),
+    ] {
+        let refusal = refusal(queue);
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+}
+
+#[test]
+fn a_bindings_arguments_are_in_the_definitions_and_the_table() {
+    let queue = Queue::new("q").bind_with(Exchange::headers("e"), "", [("format", text("pdf"))]);
+    let topology = Topology::new(queue, &Policy::default()).unwrap();
+    assert!(topology.definitions("/").contains(r#""format": "pdf""#));
+    assert!(topology.table().contains("format=pdf"));
+}

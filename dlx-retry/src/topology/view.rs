@@ -20,7 +20,7 @@ impl Topology {
         });
         let bindings = all.bindings.iter().map(|binding| {
             let (source, destination) = (binding.source.clone(), binding.destination.clone());
-            [source, destination, condition(binding).into()]
+            [source, destination, condition(binding)]
         });
         [
             aligned(["QUEUE", "ROLE", "ARGUMENTS"], queues),
@@ -65,7 +65,7 @@ impl Topology {
             let from = chart.node(&binding.source, true);
             let to = chart.node(&binding.destination, binding.to_exchange);
             let label = Some(condition(binding)).filter(|label| *label != binding.destination);
-            chart.edge(from, "-->", label.unwrap_or_default(), to);
+            chart.edge(from, "-->", &label.unwrap_or_default(), to);
         }
         format!("flowchart LR\n    {}", chart.lines.join("\n    "))
     }
@@ -107,9 +107,15 @@ fn quoted(text: &str) -> String {
     format!("\"{}\"", escaped.collect::<String>())
 }
 
-fn condition(binding: &Binding) -> &str {
-    let reason = field(&binding.arguments, "x-last-death-reason").and_then(as_text);
-    reason.unwrap_or(&binding.key)
+fn condition(binding: &Binding) -> String {
+    if let Some(reason) = field(&binding.arguments, "x-last-death-reason").and_then(as_text) {
+        return reason.into();
+    }
+    let arguments = settings(&binding.arguments);
+    // By itself, the way of matching selects nothing.
+    let arguments = arguments.lines().filter(|line| *line != "x-match=all");
+    let key = Some(binding.key.as_str()).filter(|key| !key.is_empty());
+    Vec::from_iter(key.into_iter().chain(arguments)).join(" ")
 }
 
 fn settings(arguments: &FieldTable) -> String {

@@ -62,7 +62,7 @@ async fn an_account_that_may_not_declare_works_on_imported_definitions() {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let (write, read) = (
         format!(r"^{}\.move$", scene.queue),
-        format!(r"^{}(\.suspects)?$", scene.queue),
+        format!(r"^{}(\..*)?$", scene.queue),
     );
     let worker = |url: String| {
         let consumer = calls.consumer(&scene.queue, quick(), |message| async move {
@@ -82,18 +82,7 @@ async fn an_account_that_may_not_declare_works_on_imported_definitions() {
     let topology = Topology::new(&scene.queue, &quick())
         .unwrap()
         .chosen_delays(ms(150));
-    let topology = if scene.has_ladder() {
-        topology
-    } else {
-        topology.before_3_13_3()
-    };
-    scene
-        .manage(
-            "POST",
-            "definitions",
-            serde_json::from_str(&topology.definitions("/")).unwrap(),
-        )
-        .await;
+    scene.import(topology).await;
     for (write, read, named) in [
         ("", read.as_str(), scene.name("move")),
         (write.as_str(), "", scene.queue.clone()),
@@ -123,6 +112,85 @@ async fn an_account_that_may_not_declare_works_on_imported_definitions() {
         usize::from(scene.has_ladder())
     );
     assert_eq!(scene.logs("other arguments").len(), 0);
+}
+
+/// For a worker that declares nothing, with read permission on the work queue and these suffixes.
+async fn restricted_account(scene: &Scene, suffixes: &str) -> String {
+    scene
+        .import(Topology::new(&scene.queue, &quick()).unwrap())
+        .await;
+    let write = format!(r"^{}\.move$", scene.queue);
+    let read = format!("^{}({suffixes})?$", scene.queue);
+    scene
+        .account(&scene.queue, PASSWORD, ["", &write, &read])
+        .await
+}
+
+#[tokio::test]
+async fn an_account_that_may_not_declare_is_told_which_piece_is_missing() {
+    for missing in ["parked", "retry.1.20ms", "return"] {
+        let scene = Scene::new().await;
+        let url = restricted_account(&scene, r"\..*").await;
+        let kind = if missing == "return" {
+            "exchanges"
+        } else {
+            "queues"
+        };
+        let missing = scene.name(missing);
+        scene
+            .manage("DELETE", &format!("{kind}/%2f/{missing}"), json!(null))
+            .await;
+
+        let worker = Worker::new(&url).without_declaring();
+        let worker = worker.consume(Calls::default().failing(&scene.queue, quick()));
+        let layer = DeadLetterLayer::without_declaring(&url, &scene.queue, quick());
+        for error in [refusal(worker).await, layer.await.unwrap_err()] {
+            assert_eq!(error.kind(), ErrorKind::NotFound, "{error}");
+            assert!(error.to_string().contains(&missing), "{error}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn what_an_account_may_not_look_at_is_asked_for_and_reported_once() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let url = restricted_account(&scene, r"\.suspects|\.forward").await;
+    let worker = Worker::new(url).without_declaring().repair_interval(ms(20));
+    let worker = Running::ready(worker.consume(calls.failing(&scene.queue, quick()))).await;
+    scene.publish("bad").await;
+    scene.parked().await;
+    // To be sure that a periodic check has run.
+    scene.delete_queue(&scene.name("suspects")).await;
+    scene.logged("cannot repair").await;
+    worker.stop().await;
+
+    // Before 4.2.6, a look needs no permission. Later, the holding queue, the parking lot and
+    // `Q.return` are hidden.
+    let hides = scene.broker_is_at_least([4, 2, 6]);
+    let mut refusals = scene.refusals();
+    refusals.retain(|line| line.contains("ACCESS_REFUSED"));
+    assert_eq!(refusals.len(), if hides { 3 } else { 0 }, "{refusals:#?}");
+    assert_eq!(scene.logs("may not look").len(), usize::from(hides));
+}
+
+#[tokio::test]
+async fn a_piece_that_stays_missing_is_asked_for_less_and_less_often() {
+    let scene = Scene::new().await;
+    let url = restricted_account(&scene, r"\..*").await;
+    let consumer = Calls::default().failing(&scene.queue, quick());
+    let worker = Running::ready(Worker::new(url).without_declaring().consume(consumer)).await;
+    let began = std::time::Instant::now();
+    scene.delete_queue(&scene.name("suspects")).await;
+
+    // The poll and the repair each ask once a second at first, and so would reach this in four.
+    until_true("seven refusals", || scene.refusals().len() >= 7).await;
+    assert!(
+        began.elapsed() >= Duration::from_secs(6),
+        "{:#?}",
+        scene.refusals()
+    );
+    assert_eq!(scene.logs("cannot repair").len(), 1);
+    worker.stop().await;
 }
 
 #[tokio::test]

@@ -50,6 +50,10 @@ async fn exchanges_of_the_users_own_with_our_names_are_left_alone() {
         scene
             .declare_exchange(&scene.name(name), ExchangeKind::Fanout)
             .await;
+        if name == "dlx" {
+            // A queue that we made would dead-letter to it, so that is refused.
+            scene.declare(&scene.queue, table([])).await;
+        }
         let theirs = scene.listener("theirs", &scene.name(name), "").await;
         let worker = scene.start(calls.failing(&scene.queue, quick())).await;
         scene.publish("bad").await;

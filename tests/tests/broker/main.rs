@@ -2,6 +2,7 @@
 
 mod access;
 mod alarms;
+mod bindings;
 mod connections;
 mod counting;
 mod crashes;
@@ -11,9 +12,12 @@ mod existing_queues;
 mod failures;
 mod layer;
 mod moving;
+mod names;
 mod observability;
+mod other_servers;
 mod outages;
 mod publishing;
+mod rejected;
 mod repair;
 mod shutdown;
 mod timeouts;

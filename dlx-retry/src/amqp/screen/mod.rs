@@ -16,7 +16,8 @@ use lapin::protocol::constants::{FRAME_END, FRAME_HEADER, FRAME_METHOD};
 use lapin::types::{AMQPValue, parsing::parse_field_table};
 
 use self::cursor::Cursor;
-use crate::record::headers::{self, as_text, field, from_text};
+use super::Server;
+use crate::record::headers::{self, from_text};
 
 /// A frame's type, channel and size.
 const FRAME_START: usize = 7;
@@ -28,7 +29,7 @@ const BUFFER: usize = 128 << 10;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Sighting<'a> {
-    Version(String),
+    Server(Server),
     Return {
         exchange: &'a [u8],
         routing_key: &'a [u8],
@@ -112,9 +113,7 @@ impl Screen {
             // connection.start
             (10, 10) => {
                 let (_, properties) = parse_field_table(payload.get(6..)?).ok()?;
-                note(Sighting::Version(
-                    as_text(field(&properties, "version")?)?.into(),
-                ));
+                note(Sighting::Server(Server::read(&properties)));
             }
             // connection.close and channel.close, whose text the broker may cut inside a character
             (10, 50) | (20, 40) => drop(cursor.skip(2)?.short_string("")),
