@@ -66,20 +66,20 @@ impl Export {
         &mut self,
         mut wanted: impl FnMut(&Parked) -> Result<bool, dlx_retry::Error>,
     ) -> Outcome<Lines> {
-        let (mut lines, mut offset) = (Lines::default(), 0);
+        let mut lines = Lines::default();
         for number in 1u64.. {
             let mut check = || {
-                let (length, message) = self.next_line()?;
-                if let Some(message) = message
+                let offset = self.file.stream_position()?;
+                if let Some(message) = Parked::read_line(&mut self.file)?
                     && wanted(&message).map_err(io::Error::other)?
                 {
                     lines.insert((message.id, offset));
                 }
-                io::Result::Ok(length)
+                io::Result::Ok(self.file.fill_buf()?.is_empty())
             };
             match check() {
-                Ok(0) => break,
-                Ok(length) => offset += length,
+                Ok(true) => break,
+                Ok(false) => {}
                 Err(error) => {
                     let path = self.path.display();
                     let message = format!("{path}, line {number}: {error}. Nothing was sent");
@@ -92,33 +92,14 @@ impl Export {
 
     pub(crate) fn read(&mut self, (id, offset): (Id, u64)) -> io::Result<Parked> {
         self.file.seek(SeekFrom::Start(offset))?;
-        match self.next_line() {
-            Ok((_, Some(message))) if message.id == id => Ok(message),
+        match Parked::read_line(&mut self.file) {
+            Ok(Some(message)) if message.id == id => Ok(message),
+            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => Err(error),
             _ => Err(io::Error::other(format!(
                 "{} has changed since it was checked",
                 self.path.display()
             ))),
         }
-    }
-
-    /// The line's length, and its message unless it is blank.
-    fn next_line(&mut self) -> io::Result<(u64, Option<Parked>)> {
-        let mut line = String::new();
-        let length = self
-            .file
-            .read_line(&mut line)
-            .map_err(|error| match error.kind() {
-                io::ErrorKind::InvalidData => {
-                    io::Error::other("it is not UTF-8; save the file as UTF-8")
-                }
-                _ => error,
-            })?;
-        // Windows editors begin a file with a byte order mark, and files get joined.
-        let message = match line.trim_start_matches('\u{feff}').trim() {
-            "" => None,
-            json => Some(Parked::from_json(json).map_err(io::Error::other)?),
-        };
-        Ok((length as u64, message))
     }
 }
 

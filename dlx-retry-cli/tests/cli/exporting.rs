@@ -1,8 +1,10 @@
 //! `list --bodies` and `replay --from`.
 
+use dlx_retry::lapin::BasicProperties;
+use dlx_retry::lapin::types::{AMQPValue, DecimalValue};
 use serde_json::{Value, json};
 
-use crate::site::Site;
+use crate::site::{Site, table};
 
 fn lines(messages: &[Value]) -> String {
     messages
@@ -109,4 +111,74 @@ async fn purged_and_parked_messages_can_be_sent_together() {
         .says("Replayed 4 messages");
     assert_eq!(site.take_numbers("Q").await, [1, 3, 0, 2]);
     assert_eq!(site.depth("Q.parked").await, 0);
+}
+
+fn nested(levels: usize) -> AMQPValue {
+    let wrap = |inner, _| AMQPValue::FieldTable(table([("in", inner)]));
+    let decimal = DecimalValue { scale: 1, value: 5 };
+    (0..levels).fold(AMQPValue::DecimalValue(decimal), wrap)
+}
+
+#[tokio::test]
+async fn the_deepest_headers_that_can_be_read_come_back_from_an_export() {
+    let site = Site::new().await;
+    let properties = BasicProperties::default().with_headers(table([("deep", nested(63))]));
+    site.publish("", "Q.parked", properties.clone(), b"").await;
+    site.dlx("purge Q --all --yes --save deep.jsonl")
+        .await
+        .exits(0);
+    site.dlx("replay Q --from deep.jsonl --yes").await.exits(0);
+    let seen = site.work(|_| Ok(())).seen(1).await;
+    assert_eq!(seen[0].properties(), &properties);
+}
+
+#[tokio::test]
+async fn headers_nested_any_deeper_are_refused_before_anything_is_sent() {
+    let site = Site::new().await;
+    site.park(0..2).await;
+    let mut export = site.export().await;
+    export[1]["properties"] = json!({ "headers": { "deep": "HERE" } });
+    for (open, close) in [("[", "]"), (r#"{"table":{"in":"#, "}}")] {
+        for levels in [64, 100, 1_000_000] {
+            let deep = format!("{}1{}", open.repeat(levels), close.repeat(levels));
+            site.write("deep.jsonl", lines(&export).replace("\"HERE\"", &deep));
+            let ran = site.dlx("replay Q --from deep.jsonl --yes").await;
+            ran.exits(2).says("line 2").says("limit of 64 levels");
+        }
+    }
+    assert_eq!(site.depth("Q").await, 0);
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_line_too_long_for_the_limits_or_for_memory_is_refused_before_anything_is_sent() {
+    let site = Site::new().await;
+    site.park(0..1).await;
+    let good = lines(&site.export().await);
+    for (start, mebibytes, cause) in [
+        ("", 1000, "limit of 16 MiB"),
+        (r#"{"body":""#, 1000, "limit of 512 MiB"),
+        (r#"{"body":""#, 500, "MiB of memory"),
+    ] {
+        site.write("long.jsonl", good.clone() + start);
+        // The rest is a hole, which takes no disk.
+        let path = site.folder.path().join("long.jsonl");
+        let file = std::fs::File::options().write(true).open(path).unwrap();
+        file.set_len(mebibytes << 20).unwrap();
+
+        let dlx = site.command("replay Q --from long.jsonl --yes");
+        let (dlx, mut capped) = (dlx.as_std(), tokio::process::Command::new("sh"));
+        capped
+            .args(["-c", r#"ulimit -d 400000 && exec "$@""#, "sh"])
+            .arg(dlx.get_program())
+            .args(dlx.get_args())
+            .env_clear()
+            .env("TOKIO_WORKER_THREADS", "2")
+            .current_dir(&site.folder)
+            .stdout(std::process::Stdio::piped())
+            .stderr(std::process::Stdio::piped());
+        let ran = crate::site::Ran::of(capped.spawn().unwrap()).await;
+        ran.exits(2).says("line 2").says(cause);
+    }
+    assert_eq!(site.depth("Q").await, 0);
 }

@@ -1,16 +1,21 @@
 //! A parked message as one line of JSON. People keep these, so a change needs a new [`FORMAT`].
 
+use std::io::{self, BufRead, Seek};
 use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Parked;
 use super::fields::{Properties, short};
+use super::line::Measure;
 use crate::text::safe_json;
 use crate::{Death, Error, Reason};
 
 const FORMAT: u64 = 1;
+/// How much of a line is measured between two checks of its size.
+const PART: usize = 64 << 10;
 
 /// A misspelt field would be an edit that silently had no effect, so it is refused.
 #[derive(Serialize, Deserialize)]
@@ -78,6 +83,9 @@ impl Parked {
 
     /// Reads one line of an export.
     ///
+    /// The body may be up to 512 MiB, which is the most that RabbitMQ takes, and the rest of the
+    /// line up to 16 MiB. Headers may nest 64 levels deep.
+    ///
     /// ```
     /// use dlx_retry::parking_lot::Parked;
     ///
@@ -89,11 +97,56 @@ impl Parked {
     /// # Ok::<(), dlx_retry::Error>(())
     /// ```
     pub fn from_json(json: &str) -> Result<Self, Error> {
-        let line = serde_json::from_str::<Line>(json);
+        let mut measure = Measure::default();
+        let mut parts = json.as_bytes().chunks(PART);
+        (parts.try_for_each(|part| measure.feed(part))).map_err(Error::invalid)?;
+        Self::from_measured_json(json)
+    }
+
+    /// Reads the next line of an export file, as [`from_json`](Self::from_json) does, and gives
+    /// `None` for a blank one or at the end. A line over the limits is refused without being kept
+    /// in memory, and so is one that there isn't the memory to parse.
+    ///
+    /// ```
+    /// use std::io::{BufRead, Cursor};
+    /// use dlx_retry::parking_lot::Parked;
+    ///
+    /// let mut file = Cursor::new("\r\n");
+    /// while !file.fill_buf()?.is_empty() {
+    ///     if let Some(message) = Parked::read_line(&mut file)? {
+    ///         println!("{}", message.id);
+    ///     }
+    /// }
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    pub fn read_line(file: &mut (impl BufRead + Seek)) -> io::Result<Option<Self>> {
+        let measure = measure_line(file)?;
+        // An allocation that fails in the parser would abort the process.
+        let needed = measure.memory_needed();
+        Vec::<u8>::new().try_reserve_exact(needed).map_err(|_| {
+            let cause = format!("reading it takes {} MiB of memory", needed >> 20);
+            io::Error::new(io::ErrorKind::OutOfMemory, cause)
+        })?;
+        let mut line = vec![0; measure.length];
+        file.seek_relative(-(measure.length as i64))?;
+        file.read_exact(&mut line)?;
+        let line = str::from_utf8(&line)
+            .map_err(|_| invalid_data("it is not UTF-8; save the file as UTF-8".into()))?;
+        // Windows editors begin a file with a byte order mark, and files get joined.
+        match line.trim_start_matches('\u{feff}').trim() {
+            "" => Ok(None),
+            json => Self::from_measured_json(json)
+                .map(Some)
+                .map_err(|error| invalid_data(error.to_string())),
+        }
+    }
+
+    fn from_measured_json(json: &str) -> Result<Self, Error> {
+        let line = parse::<Line>(json);
         // Another format may have other fields, and is then the better explanation.
         let format = match &line {
             Ok(line) => line.format,
-            Err(_) => serde_json::from_str(json).map_or(FORMAT, |Version { format }| format),
+            Err(_) => parse(json).map_or(FORMAT, |Version { format }| format),
         };
         if format != FORMAT {
             return Err(Error::invalid(format!(
@@ -184,6 +237,31 @@ impl Line {
             body: body.into(),
         })
     }
+}
+
+/// Reads past one line and its line break.
+fn measure_line(file: &mut impl BufRead) -> io::Result<Measure> {
+    let (mut measure, mut part) = (Measure::default(), Vec::new());
+    loop {
+        part.clear();
+        io::Read::take(&mut *file, PART as u64).read_until(b'\n', &mut part)?;
+        measure.feed(&part).map_err(invalid_data)?;
+        if part.last().is_none_or(|last| *last == b'\n') {
+            return Ok(measure);
+        }
+    }
+}
+
+fn invalid_data(cause: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, cause)
+}
+
+/// The deepest headers pass the parser's own limit, so the line's [`Measure`] guards the stack.
+fn parse<T: DeserializeOwned>(json: &str) -> serde_json::Result<T> {
+    let mut parser = serde_json::Deserializer::from_str(json);
+    parser.disable_recursion_limit();
+    let value = T::deserialize(&mut parser)?;
+    parser.end().map(|()| value)
 }
 
 /// A time outside the years 1970 to 9999 is left out.

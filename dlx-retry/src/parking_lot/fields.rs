@@ -5,9 +5,12 @@ use std::str::FromStr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lapin::BasicProperties;
-use lapin::types::{AMQPValue, DecimalValue, FieldTable, ShortString};
+use lapin::types::{AMQPValue, DecimalValue, FieldTable, MAX_FIELD_NESTING, ShortString};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+use super::line::too_deep;
+use crate::record::headers;
 
 /// Tools such as `jq` round a larger number, so it is written as a string.
 const LARGEST_EXACT: u64 = 1 << 53;
@@ -66,7 +69,7 @@ macro_rules! properties {
                 if let Some(headers) = from.headers {
                     to = to.with_headers(read_table(&headers)?);
                 }
-                Ok(to)
+                check_nesting(&to).map(|()| to)
             }
         }
     };
@@ -90,6 +93,20 @@ pub(super) fn short(what: &str, text: &str) -> Result<ShortString, String> {
         return Err(format!("{what} is over AMQP's limit of 255 bytes"));
     }
     Ok(text.into())
+}
+
+/// Deeper headers can be neither read nor written. Their own table is the first level.
+pub(super) fn check_nesting(properties: &BasicProperties) -> Result<(), String> {
+    fn fits(value: &AMQPValue, levels: usize) -> bool {
+        let inside = |value| fits(value, levels - 1);
+        match value {
+            AMQPValue::FieldArray(items) => levels > 0 && items.into_iter().all(inside),
+            AMQPValue::FieldTable(table) => levels > 0 && table.inner().values().all(inside),
+            _ => true,
+        }
+    }
+    let shallow = headers::all(properties).all(|(_, value)| fits(value, MAX_FIELD_NESTING - 1));
+    shallow.then_some(()).ok_or_else(too_deep)
 }
 
 fn write_table(table: &FieldTable) -> Table {

@@ -6,6 +6,7 @@ mod drain;
 mod export;
 mod fields;
 mod fold;
+mod line;
 mod lock;
 mod pace;
 mod parked;
