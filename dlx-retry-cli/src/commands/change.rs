@@ -129,8 +129,8 @@ impl Change {
     fn result(&self, selected: u64, report: &Report, ending: &str) -> serde_json::Value {
         json!({
             "queue": self.queue, "dry_run": self.dry_run, "selected": selected,
-            "done": report.done, "left": report.left, "newly_parked": report.newly_parked,
-            "ending": ending,
+            "done": report.done, "left": report.left, "too_large": report.too_large,
+            "newly_parked": report.newly_parked, "paced": report.paced, "ending": ending,
         })
     }
 }
@@ -147,14 +147,13 @@ pub(super) struct Task<'a> {
 
 impl Task<'_> {
     pub(super) fn run(&self) -> Run<'_> {
-        let (before, mut was_blocked) = (self.bar.position(), false);
+        let (before, mut last) = (self.bar.position(), Report::default());
         let observe = move |report: &Report| {
             self.bar.set_position(before + report.done);
-            if report.blocked && !was_blocked {
-                let note = "The broker has a memory or disk alarm; waiting for it to end.";
+            for note in news(&last, report) {
                 self.bar.suspend(|| terminal::tell(note));
             }
-            was_blocked = report.blocked;
+            last = *report;
         };
         let run = Run::default()
             .progress(observe)
@@ -195,6 +194,15 @@ impl Task<'_> {
     fn ending(&self, report: &Report) -> (&'static str, Option<Exit>) {
         let gone = self.count.saturating_sub(report.done + report.left);
         let (ending, why) = match report.ending {
+            Ending::Finished if report.too_large > 0 => (
+                "finished",
+                format!(
+                    "left {} unsent, {} of them over the broker's max_message_size; raise that, or \
+                     shorten them in an export for `dlx replay --from`",
+                    words::messages(report.left),
+                    words::number(report.too_large)
+                ),
+            ),
             Ending::Finished if report.left > 0 => (
                 "finished",
                 format!(
@@ -220,8 +228,49 @@ impl Task<'_> {
                     words::messages(report.newly_parked)
                 ),
             ),
+            Ending::Stalled => (
+                "stalled",
+                format!(
+                    "no consumer of {} has room for a message, so the rest were not sent. See to \
+                     the workers and replay again, with a longer --patience if their jobs are slow",
+                    self.change.queue
+                ),
+            ),
+            Ending::InDoubt => (
+                "in_doubt",
+                format!(
+                    "a copy had to wait in {}, which may have dropped it. It counts as not \
+                     replayed, though it may have been handled, and the rest were not sent. Give \
+                     the account read permission on the queue. If it has a single active consumer, \
+                     use a --rate that the consumer keeps up with, or --management or \
+                     --assume-safe if the queue drops nothing",
+                    self.change.queue
+                ),
+            ),
             _ => ("interrupted", "interrupted; the rest are untouched".into()),
         };
         (ending, Some(Code::Unfinished.because(why)))
     }
+}
+
+/// What an operator should hear of between one report and the next.
+fn news(last: &Report, now: &Report) -> impl Iterator<Item = &'static str> {
+    let notes = [
+        (
+            now.paced && !last.paced,
+            "The queue may drop what waits in it, so this goes only as fast as it is consumed.",
+        ),
+        (
+            now.waiting && !last.waiting,
+            "Waiting for a consumer to have room for the next message.",
+        ),
+        (
+            now.blocked && !last.blocked,
+            "The broker has a memory or disk alarm; waiting for it to end.",
+        ),
+    ];
+    notes
+        .into_iter()
+        .filter(|(new, _)| *new)
+        .map(|(_, note)| note)
 }

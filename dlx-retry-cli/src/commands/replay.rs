@@ -1,9 +1,11 @@
 //! `dlx replay`
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use dlx_retry::ParkingLot;
 use dlx_retry::parking_lot::{Ending, Run};
+use dlx_retry_syntax::parse_duration;
 
 use super::change::{Change, Task, Verb};
 use crate::broker::Broker;
@@ -36,6 +38,16 @@ pub(crate) struct Args {
     /// Don't stop when messages are being parked again
     #[arg(long)]
     keep_going: bool,
+
+    /// The queue has no TTL, expiry, or length limit that drops messages: go at full speed, even
+    /// with no worker. If that is wrong, messages are lost [default: into a queue that isn't known
+    /// to be safe, go only as fast as it is consumed]
+    #[arg(long)]
+    assume_safe: bool,
+
+    /// How long to wait for a consumer to take a message, before stopping [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    patience: Option<Duration>,
 
     #[command(flatten)]
     change: Change,
@@ -137,10 +149,19 @@ async fn from_file(lot: &mut ParkingLot, args: &Args, path: &Path, json: bool) -
             line.map(|line| export.read(line)).transpose()
         })
         .await;
-    if missing.len() > 0 && matches!(&result, Ok(report) if report.ending == Ending::Finished) {
+    if let Ok(replaced) = result
+        && replaced.ending == Ending::Finished
+        && missing.len() > 0
+    {
         let lines = missing.in_file_order().into_iter();
         let messages = lines.map(|line| export.read(line));
-        result = lot.restore(messages, args.run(&task)).await;
+        let restored = lot.restore(messages, args.run(&task)).await;
+        result = restored.map(|mut report| {
+            report.left += replaced.left;
+            report.too_large += replaced.too_large;
+            report.newly_parked += replaced.newly_parked;
+            report
+        });
     }
     task.finish(result)
 }
@@ -154,11 +175,17 @@ impl Args {
         if self.keep_going {
             run = run.keep_going();
         }
+        if let Some(patience) = self.patience {
+            run = run.patience(patience);
+        }
+        if self.assume_safe {
+            run = run.assume_safe();
+        }
         run
     }
 
     fn how(&self, count: u64) -> String {
-        let pace = self.rate.map_or("at full speed".into(), |rate| {
+        let pace = self.rate.map_or("as fast as is safe".into(), |rate| {
             let span = words::span((count as f64 / rate) as u64);
             let rate = (rate * 1000.0).round() / 1000.0;
             format!("at {rate} a second (about {span})")

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use dlx_retry::testing::Broker;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
+use crate::replay_limits::a_message_over_the_size_limit_stays_parked_and_the_rest_go_once;
 use crate::site::{Ran, Site};
 
 /// One test, because a broker of its own takes longer to start than all of this takes to run.
@@ -27,6 +28,7 @@ async fn dlx_copes_with_a_strict_broker() {
         tls_trusts_the_given_ca(site().await, &certificate),
     );
     an_alarm_is_named_and_waited_out(site().await).await;
+    a_message_over_the_size_limit_stays_parked_and_the_rest_go_once(broker).await;
 }
 
 async fn a_slow_filtered_replay_outlasts_the_consumer_timeout(site: Site) {

@@ -4,8 +4,10 @@ mod broker_limits;
 mod checking;
 mod exporting;
 mod looking;
+mod pacing;
 mod planning;
 mod purging;
+mod replay_limits;
 mod replaying;
 mod site;
 #[cfg(target_os = "linux")]

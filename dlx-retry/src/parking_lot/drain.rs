@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::iter::Peekable;
+use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -10,16 +12,19 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
+use super::handover::Handover;
 use super::pace::Pace;
 use super::reader::{self, Held, MAX_PAGE, PAGE_BYTES, Reader};
 use super::relapse::{Relapse, Tally};
-use super::replay::{Outgoing, Replayer};
-use super::{Ending, Parked, ParkingLot, Report, Run, Selection, lock};
+use super::replay::{Offer, Outgoing, Replayer, is_too_large};
+use super::{Ending, Parked, ParkingLot, Report, Run, Selection, lock, work_queue};
 use crate::{Error, ErrorKind};
 
 /// The most copies that await a confirm, and so about the most that a kill can duplicate.
 const WINDOW: usize = 500;
 const ALARM_POLL: Duration = Duration::from_millis(500);
+/// A shorter wait for the consumers isn't worth a word.
+const NOTICEABLE: Duration = Duration::from_secs(3);
 
 pub(super) enum Action<'a> {
     Replay(&'a Replayer<'a>, Edit<'a>),
@@ -39,7 +44,11 @@ pub(super) struct Drain<'a, 'run> {
     report: Report,
     /// Copies that await their confirm. They outlast a batch, so that the pipeline never empties.
     in_flight: FuturesOrdered<BoxFuture<'a, Sent>>,
+    /// Whether the last copy that was started must have no other in flight beside it.
+    alone: bool,
     halt: CancellationToken,
+    /// Set if the work queue isn't known to be safe. Copies then go through it, and none is in flight.
+    handover: Option<Handover<'a>>,
 }
 
 /// The original once its copy is confirmed, or `None` if no copy was sent.
@@ -53,7 +62,9 @@ impl<'a, 'run> Drain<'a, 'run> {
             relapse: Relapse::default(),
             report: Report::default(),
             in_flight: FuturesOrdered::new(),
+            alone: false,
             halt: CancellationToken::new(),
+            handover: None,
             lot,
             run,
         })
@@ -65,10 +76,15 @@ impl<'a, 'run> Drain<'a, 'run> {
         mut selection: Selection,
         mut action: Action<'a>,
     ) -> Result<Report, Error> {
+        if let Action::Replay(replayer, _) = action
+            && !selection.is_empty()
+        {
+            self.choose_speed(replayer).await?;
+        }
         loop {
             let mut reader = self.lot.reader();
             let walked = self.walk(&mut reader, &mut selection, &mut action).await;
-            let settled = self.send(Vec::new(), 0).await;
+            let settled = self.settle(walked.is_ok()).await;
             let released = reader.release().await;
             if walked.and_then(|over| settled.and(released).map(|()| over))? {
                 return Ok(self.report);
@@ -84,6 +100,35 @@ impl<'a, 'run> Drain<'a, 'run> {
         messages: &mut (dyn Iterator<Item = io::Result<Parked>> + Send),
     ) -> Result<Report, Error> {
         let mut messages = messages.peekable();
+        if messages.peek().is_some() {
+            self.choose_speed(replayer).await?;
+        }
+        let sent = self.send_all(replayer, messages).await;
+        let settled = self.settle(sent.is_ok()).await;
+        sent.and(settled).map(|()| self.report)
+    }
+
+    async fn choose_speed(&mut self, replayer: &'a Replayer<'a>) -> Result<(), Error> {
+        let (trust, patience) = (self.run.trust, self.run.patience);
+        self.handover = work_queue::handover(replayer, trust, patience).await?;
+        self.report.paced = self.handover.is_some();
+        self.advance(0);
+        Ok(())
+    }
+
+    fn batch_size(&self) -> usize {
+        let most = self
+            .handover
+            .as_ref()
+            .map_or(MAX_PAGE, Handover::batch_size);
+        self.pace.batch_size().min(most)
+    }
+
+    async fn send_all(
+        &mut self,
+        replayer: &'a Replayer<'a>,
+        mut messages: Peekable<impl Iterator<Item = io::Result<Parked>>>,
+    ) -> Result<(), Error> {
         let mut reader = self.lot.reader();
         while messages.peek().is_some() {
             reader.count().await?;
@@ -91,7 +136,7 @@ impl<'a, 'run> Drain<'a, 'run> {
                 break;
             }
             let (mut copies, mut bytes) = (Vec::new(), 0);
-            while copies.len() < self.pace.batch_size()
+            while copies.len() < self.batch_size()
                 && bytes < PAGE_BYTES
                 && let Some(message) = messages.next()
             {
@@ -99,10 +144,9 @@ impl<'a, 'run> Drain<'a, 'run> {
                 bytes += message.body.len();
                 copies.push((None, replayer.prepare(message)?));
             }
-            let sends = self.schedule(replayer, copies);
-            self.send(sends, 0).await?;
+            self.replay(replayer, copies, 0).await?;
         }
-        Ok(self.report)
+        Ok(())
     }
 
     /// Gives `false` if it ran out of time, and another walk is needed.
@@ -125,7 +169,7 @@ impl<'a, 'run> Drain<'a, 'run> {
                 return Ok(false);
             }
             let mut batch = Vec::new();
-            while batch.len() < self.pace.batch_size()
+            while batch.len() < self.batch_size()
                 && let Some((mut held, message)) = ahead.pop_front()
             {
                 if held.claim(selection) {
@@ -182,7 +226,8 @@ impl<'a, 'run> Drain<'a, 'run> {
         batch: Vec<(Held, Parked)>,
     ) -> Result<(), Error> {
         match action {
-            _ if batch.is_empty() => Ok(()),
+            // Live messages must not wait on us while we pass over those that stay parked.
+            _ if batch.is_empty() => self.end_handover(true).await,
             Action::Replay(replayer, edit) => {
                 let mut copies = Vec::with_capacity(batch.len());
                 for (held, message) in batch {
@@ -192,14 +237,13 @@ impl<'a, 'run> Drain<'a, 'run> {
                         None => self.report.left += 1,
                     }
                 }
-                let sends = self.schedule(replayer, copies);
                 // A throttled run has no pipeline to keep full, and takes stock with nothing open.
                 let overlap = if self.pace.batch_size() == MAX_PAGE {
-                    sends.len().min(WINDOW) / 2
+                    copies.len().min(WINDOW) / 2
                 } else {
                     0
                 };
-                self.send(sends, overlap).await
+                self.replay(replayer, copies, overlap).await
             }
             Action::Purge(save) => {
                 let (held, messages): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
@@ -213,27 +257,108 @@ impl<'a, 'run> Drain<'a, 'run> {
         }
     }
 
-    fn schedule(
+    async fn replay(
         &mut self,
         replayer: &'a Replayer<'a>,
         copies: Vec<(Option<Held>, Outgoing)>,
-    ) -> Vec<BoxFuture<'a, Sent>> {
+        overlap: usize,
+    ) -> Result<(), Error> {
         let now = Instant::now();
-        let send = |(held, copy)| {
-            send_when_due(replayer, held, copy, self.pace.due(now), self.halt.clone()).boxed()
+        let offer = |(held, copy)| Offer {
+            held,
+            copy,
+            due: self.pace.due(now),
         };
-        copies.into_iter().map(send).collect()
+        let mut offers: VecDeque<_> = copies.into_iter().map(offer).collect();
+        let Some(mut handover) = self.handover.take() else {
+            return self.send(Some((replayer, offers)), overlap).await;
+        };
+        handover.note_movement();
+        let mut outcome = Ok(());
+        while !offers.is_empty() && self.report.ending == Ending::Finished && outcome.is_ok() {
+            outcome = self.round(&mut handover, &mut offers).await;
+        }
+        self.handover = Some(handover);
+        outcome
+    }
+
+    /// Waits for whatever is under way.
+    async fn settle(&mut self, went_well: bool) -> Result<(), Error> {
+        let sent = self.send(None, 0).await;
+        sent.and(self.end_handover(went_well).await)
+    }
+
+    /// Stops consuming from the work queue, if `gently` only once no live message depends on that.
+    async fn end_handover(&mut self, gently: bool) -> Result<(), Error> {
+        let Some(mut handover) = self.handover.take() else {
+            return Ok(());
+        };
+        let mut outcome = Ok(());
+        while gently && handover.is_needed() && self.may_wait() && outcome.is_ok() {
+            outcome = self.round(&mut handover, &mut VecDeque::new()).await;
+        }
+        let left = handover.leave().await;
+        self.handover = Some(handover);
+        outcome.and(left)
+    }
+
+    fn may_wait(&self) -> bool {
+        matches!(self.report.ending, Ending::Finished | Ending::ParkedAgain)
+    }
+
+    async fn round(
+        &mut self,
+        handover: &mut Handover<'a>,
+        offers: &mut VecDeque<Offer>,
+    ) -> Result<(), Error> {
+        let round = self.attend(handover.round(offers)).await?;
+        let unfinished = !offers.is_empty();
+        if round.in_doubt {
+            self.report.ending = Ending::InDoubt;
+        } else if unfinished && handover.is_stalled() {
+            self.report.ending = Ending::Stalled;
+        }
+        self.report.blocked = round.blocked;
+        self.report.waiting = unfinished && handover.waited() > NOTICEABLE;
+        self.leave_too_large(round.too_large);
+        self.advance(round.taken);
+        if let Some(error) = round.error {
+            return Err(error);
+        }
+        if !round.pause.is_zero() {
+            self.attend(sleep(round.pause)).await;
+        }
+        Ok(())
+    }
+
+    /// Lets `work` finish, and meanwhile notes a stop or an alarm.
+    async fn attend<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut self.run.stop => self.stopped(),
+                outcome = &mut work => return outcome,
+                () = sleep(ALARM_POLL) => self.note_alarm(),
+            }
+        }
     }
 
     /// Returns with at most `overlap` copies still in flight. After a failure or a stop it starts
     /// no more, but still acks what is confirmed.
-    async fn send(&mut self, sends: Vec<BoxFuture<'a, Sent>>, overlap: usize) -> Result<(), Error> {
-        let mut sends = sends.into_iter();
+    async fn send(
+        &mut self,
+        mut batch: Option<(&'a Replayer<'a>, VecDeque<Offer>)>,
+        overlap: usize,
+    ) -> Result<(), Error> {
         let mut outcome = Ok(());
         loop {
-            let room = WINDOW - self.in_flight.len();
-            self.in_flight.extend(sends.by_ref().take(room));
-            if self.in_flight.len() <= if self.halt.is_cancelled() { 0 } else { overlap } {
+            let all_started = match &mut batch {
+                Some((replayer, offers)) => self.start(replayer, offers),
+                None => true,
+            };
+            let may_overlap = all_started && !self.halt.is_cancelled();
+            if self.in_flight.len() <= if may_overlap { overlap } else { 0 } {
                 return outcome;
             }
             let mut results = (&mut self.in_flight).ready_chunks(WINDOW);
@@ -246,8 +371,7 @@ impl<'a, 'run> Drain<'a, 'run> {
                 }
                 results = results.next() => results,
                 () = sleep(ALARM_POLL) => {
-                    self.report.blocked = self.lot.publishing.is_blocked();
-                    self.advance(0);
+                    self.note_alarm();
                     continue;
                 }
             };
@@ -258,6 +382,7 @@ impl<'a, 'run> Drain<'a, 'run> {
                         confirmed += 1;
                         originals.extend(held);
                     }
+                    Err(error) if is_too_large(&error) => self.leave_too_large(1),
                     Err(error) => outcome = outcome.and(Err(error)),
                 }
             }
@@ -270,6 +395,31 @@ impl<'a, 'run> Drain<'a, 'run> {
         }
     }
 
+    /// Starts the copies that there is room for, and says whether that was all of them.
+    fn start(&mut self, replayer: &'a Replayer<'a>, offers: &mut VecDeque<Offer>) -> bool {
+        while self.in_flight.len() < WINDOW
+            && let Some(next) = offers.front()
+            && let alone = replayer.may_be_too_large(&next.copy)
+            && (self.in_flight.is_empty() || !(alone || self.alone))
+            && let Some(offer) = offers.pop_front()
+        {
+            self.alone = alone;
+            let sent = send_when_due(replayer, offer, self.halt.clone());
+            self.in_flight.push_back(sent.boxed());
+        }
+        offers.is_empty()
+    }
+
+    fn note_alarm(&mut self) {
+        self.report.blocked = self.lot.publishing.is_blocked() || self.lot.reading.is_blocked();
+        self.advance(0);
+    }
+
+    fn leave_too_large(&mut self, messages: usize) {
+        self.report.left += messages as u64;
+        self.report.too_large += messages as u64;
+    }
+
     fn advance(&mut self, messages: usize) {
         self.report.done += messages as u64;
         (self.run.progress)(&self.report);
@@ -278,9 +428,7 @@ impl<'a, 'run> Drain<'a, 'run> {
 
 async fn send_when_due(
     replayer: &Replayer<'_>,
-    held: Option<Held>,
-    copy: Outgoing,
-    due: Option<Instant>,
+    Offer { held, copy, due }: Offer,
     halt: CancellationToken,
 ) -> Sent {
     if let Some(due) = due {

@@ -2,10 +2,12 @@
 //!
 //! Start at [`ParkingLot`]. The `dlx` command is a front to this module.
 
+mod arguments;
 mod drain;
 mod export;
 mod fields;
 mod fold;
+mod handover;
 mod line;
 mod lock;
 mod pace;
@@ -14,9 +16,12 @@ mod reader;
 mod relapse;
 mod replay;
 mod run;
+mod safety;
 mod selection;
+mod spillover;
 #[cfg(test)]
 mod tests;
+mod work_queue;
 
 use std::fmt;
 use std::ops::ControlFlow;
@@ -29,7 +34,7 @@ use self::reader::Reader;
 use self::replay::Replayer;
 pub use self::run::{Ending, Report, Run};
 pub use self::selection::Selection;
-use crate::amqp::{AddressSource, Connection, Link, Sender};
+use crate::amqp::{AddressSource, Connection, Link};
 use crate::managed::Declarer;
 use crate::topology::Names;
 use crate::{Address, Error, ErrorKind};
@@ -57,7 +62,7 @@ pub struct ParkingLot {
     names: Names,
     /// It holds the lock and the messages, so it is never replaced.
     connection: Arc<Connection>,
-    reading: Link,
+    reading: Arc<Link>,
     /// An alarm blocks a connection that publishes, and its acks with it.
     publishing: Arc<Link>,
 }
@@ -73,9 +78,9 @@ impl ParkingLot {
         let source = AddressSource::fixed(address.into());
         let link = |purpose| {
             let name = format!("dlx {purpose} {} on {}", names.parked, crate::host());
-            Link::new(source.clone(), name)
+            Arc::new(Link::new(source.clone(), name))
         };
-        let (reading, publishing) = (link("reading"), Arc::new(link("replaying")));
+        let (reading, publishing) = (link("reading"), link("replaying"));
         let lot = Self {
             connection: reading.connection().await?,
             names,
@@ -162,7 +167,10 @@ impl ParkingLot {
     ///
     /// One that would not arrive as it was published stays parked, and counts in
     /// [`Report::left`]: an [unreadable](crate::Reason::Unreadable) one, or one that fails
-    /// [`check`](Self::check).
+    /// [`check`](Self::check). So does one over the broker's size limit.
+    ///
+    /// Into a queue that isn't known to be safe it goes only as fast as it is consumed, and it
+    /// fails with [`ErrorKind::Refused`] if there is no consumer: see [`Run::assume_safe`].
     pub async fn replay(&mut self, selection: Selection, run: Run<'_>) -> Result<Report, Error> {
         let whole = |message: Parked| Ok(Some(message).filter(Parked::is_readable));
         self.replay_edited(selection, run, whole).await
@@ -240,11 +248,13 @@ impl ParkingLot {
             Err(error) if error.kind() == ErrorKind::Permission => {}
             found => found?,
         }
-        Ok(Replayer {
-            connection: self.publishing.connection().await?,
-            sender: Sender::new(self.publishing.clone()),
-            names: &self.names,
-        })
+        let link = match self.publishing.connection().await {
+            Ok(_) => self.publishing.clone(),
+            // As at a connection limit. One connection does, though an alarm then holds up acks.
+            Err(_) if self.connection.is_open() => self.reading.clone(),
+            Err(error) => return Err(error),
+        };
+        Ok(Replayer::new(&self.names, link, self.connection.clone()))
     }
 
     fn reader(&self) -> Reader<'_> {

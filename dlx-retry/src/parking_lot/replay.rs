@@ -1,45 +1,114 @@
 //! Publishes a parked message to its work queue.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
 use lapin::BasicProperties;
+use tokio::time::Instant;
 
-use super::Parked;
+use super::reader::Held;
+use super::{Parked, fields};
 use crate::Error;
-use crate::amqp::{Connection, Publish, Sender};
+use crate::amqp::{Connection, Link, Publish, Sender};
 use crate::record::copy::{Stamp, copy};
 use crate::record::headers;
 use crate::topology::Names;
 
+/// Tells one copy from any other: the run in its upper half, and a count in its lower. Workers
+/// hide it from handlers, as they do every header with this prefix.
+const MARK: &str = "dlx-retry-replay";
+/// The size of that header: its name with its length, and its value with its type.
+const MARK_SIZE: usize = 1 + MARK.len() + 9;
+
 pub(super) struct Replayer<'a> {
     pub(super) names: &'a Names,
-    pub(super) sender: Sender,
-    pub(super) connection: Arc<Connection>,
+    /// The connection for publishing.
+    pub(super) link: Arc<Link>,
+    /// The connection for consuming and counting, which an alarm doesn't block.
+    pub(super) reading: Arc<Connection>,
+    /// The room for a copy's properties, beside its mark.
+    pub(super) frame_max: usize,
+    sender: Sender,
+    /// The largest body that the broker has taken.
+    largest: AtomicUsize,
+    run: i32,
+    marks: AtomicU32,
 }
 
 /// A copy that is ready to go.
 pub(super) struct Outgoing {
-    properties: BasicProperties,
-    body: bytes::Bytes,
+    pub(super) properties: BasicProperties,
+    pub(super) body: bytes::Bytes,
 }
 
-impl Replayer<'_> {
+/// A copy, when it may go, and the original that it replaces.
+pub(super) struct Offer {
+    pub(super) copy: Outgoing,
+    pub(super) due: Option<Instant>,
+    pub(super) held: Option<Held>,
+}
+
+impl<'a> Replayer<'a> {
+    pub(super) fn new(names: &'a Names, link: Arc<Link>, reading: Arc<Connection>) -> Self {
+        Self {
+            frame_max: reading.frame_max().saturating_sub(MARK_SIZE),
+            sender: Sender::new(link.clone()),
+            largest: AtomicUsize::new(0),
+            run: crate::random_id() as i32,
+            marks: AtomicU32::new(0),
+            names,
+            link,
+            reading,
+        }
+    }
+
     pub(super) fn prepare(&self, message: Parked) -> Result<Outgoing, Error> {
         Ok(Outgoing {
-            properties: properties(&message, self.names, self.connection.frame_max())?,
+            properties: properties(&message, self.names, self.reading.frame_max())?,
             body: message.body,
         })
     }
 
+    /// The broker refuses a body over its size limit by closing the channel, which leaves other
+    /// copies unconfirmed. So one that might be too large is sent alone.
+    pub(super) fn may_be_too_large(&self, copy: &Outgoing) -> bool {
+        copy.body.len() > self.largest.load(Ordering::Relaxed)
+    }
+
+    /// The same copy with a new mark, and that mark.
+    pub(super) fn marked(&self, copy: &Outgoing) -> (i64, Outgoing) {
+        let count = self.marks.fetch_add(1, Ordering::Relaxed);
+        let mark = i64::from(self.run) << 32 | i64::from(count);
+        let mut table = copy.properties.headers().clone().unwrap_or_default();
+        table.insert(MARK.into(), mark.into());
+        let (properties, body) = (copy.properties.clone(), copy.body.clone());
+        let properties = properties.with_headers(table);
+        (mark, Outgoing { properties, body })
+    }
+
+    pub(super) fn mark_of(properties: &BasicProperties) -> Option<i64> {
+        headers::as_integer(headers::get(properties, MARK)?)
+    }
+
+    pub(super) fn sent_in_this_run(&self, properties: &BasicProperties) -> bool {
+        Self::mark_of(properties).is_some_and(|mark| mark >> 32 == i64::from(self.run))
+    }
+
     pub(super) async fn send(&self, copy: &Outgoing) -> Result<(), Error> {
+        self.send_to(&self.names.work, copy).await
+    }
+
+    pub(super) async fn send_to(&self, queue: &str, copy: &Outgoing) -> Result<(), Error> {
         let publish = Publish {
             exchange: &self.names.moves,
-            routing_key: &self.names.work,
+            routing_key: queue,
             body: &copy.body,
             properties: &copy.properties,
             mandatory: true,
         };
-        self.sender.send(publish).await
+        self.sender.send(publish).await?;
+        self.largest.fetch_max(copy.body.len(), Ordering::Relaxed);
+        Ok(())
     }
 }
 
@@ -54,6 +123,7 @@ pub(super) fn properties(
             message.queue, names.work
         )));
     }
+    fields::check_nesting(&message.properties).map_err(Error::invalid)?;
     let stamp = Stamp {
         queue: &names.work,
         exchange: &message.exchange,
@@ -63,7 +133,11 @@ pub(super) fn properties(
         first_failure: None,
         parked: None,
     };
-    let copy = copy(&message.properties, stamp, frame_max);
+    let copy = copy(
+        &message.properties,
+        stamp,
+        frame_max.saturating_sub(MARK_SIZE),
+    );
     if !copy.whole {
         return Err(Error::invalid(format!(
             "these headers are too large to publish, or have a NUL in a name: {}",
@@ -71,4 +145,9 @@ pub(super) fn properties(
         )));
     }
     Ok(copy.properties)
+}
+
+/// Whether the broker refused a copy for its size.
+pub(super) fn is_too_large(error: &Error) -> bool {
+    error.message().contains(" max size ")
 }

@@ -12,8 +12,9 @@ use crate::Error;
 const DEFAULT_HOLD: Duration = Duration::from_secs(4 * 60);
 /// A message is held while it waits for its turn.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(60);
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 
-/// How a replay or a purge proceeds. By default it is as fast as the broker allows.
+/// How a replay or a purge proceeds. By default it is as fast as is safe.
 ///
 /// ```
 /// use dlx_retry::parking_lot::Run;
@@ -28,8 +29,19 @@ pub struct Run<'a> {
     rate: Option<f64>,
     pub(super) hold: Duration,
     pub(super) keep_going: bool,
+    pub(super) trust: Trust,
+    pub(super) patience: Duration,
     pub(super) progress: Box<dyn FnMut(&Report) + Send + 'a>,
     pub(super) stop: BoxFuture<'a, ()>,
+}
+
+/// What the caller says of the work queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Trust {
+    Safe,
+    /// Nothing, so its arguments decide.
+    Arguments,
+    Unsafe,
 }
 
 impl Default for Run<'_> {
@@ -38,6 +50,8 @@ impl Default for Run<'_> {
             rate: None,
             hold: DEFAULT_HOLD,
             keep_going: false,
+            trust: Trust::Arguments,
+            patience: DEFAULT_PATIENCE,
             progress: Box::new(|_| {}),
             stop: std::future::pending().boxed(),
         }
@@ -61,6 +75,37 @@ impl<'a> Run<'a> {
     /// Goes on although messages are being parked: see [`Ending::ParkedAgain`].
     pub fn keep_going(mut self) -> Self {
         self.keep_going = true;
+        self
+    }
+
+    /// Says that the work queue keeps whatever waits in it: neither an argument nor a policy gives
+    /// it a TTL, an expiry, or a length limit that drops messages. A replay then runs at full
+    /// speed, and needs no worker. **If that is wrong, messages are lost.**
+    ///
+    /// Without this, a queue is known to be safe only if its arguments make it refuse messages when
+    /// full and dead-letter to the parking lot, as those of [`Queue::new`](crate::Queue::new) do.
+    /// Reading them takes configure permission on the queue.
+    ///
+    /// Into any other queue, a message is replayed only when a consumer has room for it. To see
+    /// that, the replay consumes from the queue with the lowest priority, which takes read
+    /// permission. Live messages that find every worker busy come to it too. It sends them on
+    /// ahead of the replay, as a worker moves a message, so they may be reordered.
+    pub fn assume_safe(mut self) -> Self {
+        self.trust = Trust::Safe;
+        self
+    }
+
+    /// Says that the work queue may drop messages whatever its arguments are, as under a policy
+    /// that sets `overflow` to `drop-head`. A replay then goes only as fast as it is consumed.
+    pub fn assume_unsafe(mut self) -> Self {
+        self.trust = Trust::Unsafe;
+        self
+    }
+
+    /// How long a replay waits for a consumer to take a message, before it ends as
+    /// [`Ending::Stalled`]. The default is 30 seconds; raise it if jobs take longer.
+    pub fn patience(mut self, longest: Duration) -> Self {
+        self.patience = longest;
         self
     }
 
@@ -94,6 +139,8 @@ impl fmt::Debug for Run<'_> {
             .field("rate", &self.rate)
             .field("hold", &self.hold)
             .field("keep_going", &self.keep_going)
+            .field("trust", &self.trust)
+            .field("patience", &self.patience)
             .finish_non_exhaustive()
     }
 }
@@ -106,10 +153,16 @@ pub struct Report {
     pub done: u64,
     /// Selected messages that could not be replayed whole, and were not.
     pub left: u64,
+    /// Those of them whose body is over the broker's size limit.
+    pub too_large: u64,
     /// Messages that were parked meanwhile.
     pub newly_parked: u64,
     /// Whether it is waiting for a memory or disk alarm on the broker to end.
     pub blocked: bool,
+    /// Whether it goes only as fast as the work queue is consumed: see [`Run::assume_safe`].
+    pub paced: bool,
+    /// Whether it has been waiting for some seconds for a consumer to take a message.
+    pub waiting: bool,
     /// Why it ended.
     pub ending: Ending,
 }
@@ -126,4 +179,10 @@ pub enum Ending {
     /// At least ten messages were parked, and at least half as many as were lately replayed.
     /// They are probably the same ones, though other failures look alike.
     ParkedAgain,
+    /// No consumer took a message for as long as [`Run::patience`] allows.
+    Stalled,
+    /// A copy waited in a work queue that may drop it. Its original is still parked, and may have
+    /// been handled too. This can happen only if the queue has a single active or exclusive
+    /// consumer, or the account may not read it.
+    InDoubt,
 }

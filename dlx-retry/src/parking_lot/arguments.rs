@@ -1,0 +1,157 @@
+//! Reads a queue's arguments over AMQP, which has no request for them.
+//!
+//! A declare with wrong arguments is refused, and the refusal gives the right value of one of them.
+//! So a guess is corrected until the broker accepts it. Policies stay out of sight.
+
+use std::collections::BTreeMap;
+
+use lapin::options::QueueDeclareOptions;
+use lapin::types::{AMQPValue, FieldTable};
+
+use crate::amqp::{Link, short};
+use crate::record::headers::{as_integer, as_text, from_text};
+use crate::topology::{Names, Topology};
+use crate::{Error, ErrorKind, Policy};
+
+pub(super) const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
+const QUEUE_TYPE: &str = "x-queue-type";
+/// The broker checks this argument of streams only when it creates a queue, and then refuses it.
+const NEVER_CREATE: (&str, &str) = ("x-max-age", "dlx-retry only looks");
+/// More than the arguments that the broker compares.
+const MAX_GUESSES: usize = 32;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Arguments {
+    pub(super) transient: bool,
+    pub(super) auto_delete: bool,
+    pub(super) values: BTreeMap<String, AMQPValue>,
+}
+
+impl Arguments {
+    /// The work queue's. It needs configure permission, and never creates the queue.
+    ///
+    /// Each wrong guess is an error in the broker's log, so the first is a worker's own default.
+    pub(super) async fn read(link: &Link, names: &Names) -> Result<Self, Error> {
+        let mut guess = Self::of_default_queue(names)?;
+        for _ in 0..MAX_GUESSES {
+            let Err(refusal) = guess.declare(link, &names.work).await else {
+                return Ok(guess);
+            };
+            match guess.corrected(refusal.message()) {
+                Some(better) if better != guess => guess = better,
+                _ => return Err(refusal),
+            }
+        }
+        Err(Error::new(ErrorKind::Conflict, "they keep changing"))
+    }
+
+    pub(super) fn text(&self, name: &str) -> Option<&str> {
+        as_text(self.values.get(name)?)
+    }
+
+    pub(super) fn number(&self, name: &str) -> Option<i64> {
+        as_integer(self.values.get(name)?)
+    }
+
+    pub(super) fn is_set(&self, name: &str) -> bool {
+        self.values.get(name) == Some(&AMQPValue::Boolean(true))
+    }
+
+    pub(super) fn of_default_queue(names: &Names) -> Result<Self, Error> {
+        let queue = Topology::new(&names.work, &Policy::default())?.work_queue();
+        let values = queue.iter().flat_map(|queue| &queue.arguments);
+        Ok(Self {
+            values: values
+                .map(|(name, value)| (name.to_string(), value.clone()))
+                .collect(),
+            ..Self::default()
+        })
+    }
+
+    async fn declare(&self, link: &Link, queue: &str) -> Result<(), Error> {
+        let options = QueueDeclareOptions {
+            durable: !self.transient,
+            auto_delete: self.auto_delete,
+            ..Default::default()
+        };
+        let mut table = FieldTable::default();
+        for (name, value) in &self.values {
+            table.insert(short(name), value.clone());
+        }
+        table.insert(short(NEVER_CREATE.0), from_text(NEVER_CREATE.1));
+        let connection = link.connection().await?;
+        let channel = connection.channel().await?;
+        let declared = channel.queue_declare(short(queue), options, table);
+        connection.request(declared).await.map(drop)
+    }
+
+    /// `None` if the refusal names no difference, or the broker has cut its text short. A value
+    /// that is misread does no harm, because the broker then refuses the next guess too.
+    fn corrected(&self, refusal: &str) -> Option<Self> {
+        let (name, rest) = refusal
+            .split_once("inequivalent arg '")?
+            .1
+            .split_once('\'')?;
+        let current = match rest.rsplit_once(" but current is ")?.1 {
+            "none" => None,
+            quoted => Some(unquote(quoted)?),
+        };
+        let mut next = self.clone();
+        if name == DEAD_LETTER_EXCHANGE {
+            // Someone else declared it, so the rest of our default is probably wrong too.
+            let ours = ["x-overflow", "x-dead-letter-strategy", "x-delivery-limit"];
+            next.values.retain(|name, _| !ours.contains(&name.as_str()));
+        }
+        match (name, current) {
+            ("durable", _) => next.transient = current == Some("false"),
+            ("auto_delete", _) => next.auto_delete = current == Some("true"),
+            // With no type, a declare would be given the vhost's default.
+            (QUEUE_TYPE, None) => drop(next.values.insert(name.into(), from_text("classic"))),
+            (_, None) => drop(next.values.remove(name)),
+            (_, Some(value)) => drop(next.values.insert(name.into(), typed(name, value))),
+        }
+        Some(next)
+    }
+}
+
+/// The broker writes `the value 'V' of type 'T'`, or just `'V'`.
+fn unquote(text: &str) -> Option<&str> {
+    let text = text.strip_suffix('\'')?;
+    match text.strip_prefix("the value '") {
+        Some(rest) => Some(rest.rsplit_once("' of type '")?.0),
+        None => text.strip_prefix('\''),
+    }
+}
+
+fn typed(name: &str, value: &str) -> AMQPValue {
+    let number = value.parse().map(AMQPValue::LongLongInt).ok();
+    let flag = value.parse().map(AMQPValue::Boolean).ok();
+    let is_a_name = name.starts_with("x-dead-letter-");
+    (number.or(flag).filter(|_| !is_a_name)).unwrap_or_else(|| from_text(value))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn corrected(name: &str, current: &str) -> Option<Arguments> {
+        Arguments::default().corrected(&format!(
+            "PRECONDITION_FAILED - inequivalent arg '{name}' for queue 'it's' in vhost '/': \
+             received none but current is {current}"
+        ))
+    }
+
+    #[test]
+    fn a_refusal_gives_the_value_with_its_type() {
+        let ttl = corrected("x-message-ttl", "the value '50' of type 'signedint'");
+        assert_eq!(ttl.unwrap().number("x-message-ttl"), Some(50));
+        let exchange = corrected(DEAD_LETTER_EXCHANGE, "'7'").unwrap();
+        assert_eq!(exchange.text(DEAD_LETTER_EXCHANGE), Some("7"));
+        assert!(corrected("durable", "'false'").unwrap().transient);
+    }
+
+    #[test]
+    fn a_refusal_that_was_cut_short_gives_nothing() {
+        assert_eq!(corrected("x-message-ttl", "the value '50' of ty..."), None);
+    }
+}

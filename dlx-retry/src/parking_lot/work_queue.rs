@@ -1,0 +1,126 @@
+//! Looks at the work queue before a replay, to choose between full speed and a [`Handover`].
+
+use std::time::Duration;
+
+use lapin::BasicProperties;
+use lapin::options::ExchangeDeclareOptions;
+use tokio::time::{Instant, sleep};
+
+use super::POLL;
+use super::arguments::{Arguments, DEAD_LETTER_EXCHANGE};
+use super::handover::Handover;
+use super::replay::Replayer;
+use super::run::Trust;
+use super::safety::{Risk, Safety};
+use crate::amqp::short;
+use crate::managed::Declarer;
+use crate::topology::Topology;
+use crate::{Error, ErrorKind, Policy};
+
+/// A quorum queue that is too busy to count reports no consumers, so it is asked for this long.
+const CONSUMER_PATIENCE: Duration = Duration::from_secs(1);
+const ASSUME_SAFE: &str = "if it has no length limit, TTL or expiry, by argument or by policy, \
+    say so with `dlx replay --assume-safe` or `Run::assume_safe`";
+
+/// `None` means full speed. It fails if any copy would be at risk.
+pub(super) async fn handover<'a>(
+    replayer: &'a Replayer<'a>,
+    trust: Trust,
+    patience: Duration,
+) -> Result<Option<Handover<'a>>, Error> {
+    let safety = match trust {
+        Trust::Safe => return Ok(None),
+        Trust::Arguments => safety(replayer).await,
+        Trust::Unsafe => safety(replayer).await.distrusted(),
+    };
+    if safety.risk == Risk::None {
+        return Ok(None);
+    }
+    let refusal = match has_consumer(replayer).await {
+        Ok(true) => return Ok(Some(Handover::new(replayer, safety, patience))),
+        Ok(false) if safety.risk == Risk::ParksCopies => return Ok(None),
+        Ok(false) => {
+            let (work, reason) = (&replayer.names.work, &safety.reason);
+            let cause = format!(
+                "nothing was sent, because '{work}' has no consumer and is not known to keep what \
+                 waits in it: {reason}"
+            );
+            Error::new(ErrorKind::Refused, cause).advise("start a worker and try again")
+        }
+        Err(error) if error.kind() == ErrorKind::Permission => error
+            .context("nothing was sent, because the replay cannot see how fast it is consumed")
+            .advise("give the account read or configure permission on the queue"),
+        Err(error) => return Err(error),
+    };
+    // No remedy is of use to an account that may not publish.
+    if safety.single_active_consumer.is_none()
+        && let Err(denied) = try_publishing(replayer).await
+        && denied.kind() == ErrorKind::Permission
+    {
+        return Err(denied);
+    }
+    Err(refusal.advise(&format!("or, {ASSUME_SAFE}")))
+}
+
+async fn safety(replayer: &Replayer<'_>) -> Safety {
+    let exchange = replayer.names.dead_letters.as_str();
+    match Arguments::read(&replayer.link, replayer.names).await {
+        Ok(arguments) => {
+            let parks = arguments.text(DEAD_LETTER_EXCHANGE) == Some(exchange)
+                && check_dead_letter_exchange(replayer).await.is_ok();
+            Safety::of(&arguments, parks.then_some(exchange))
+        }
+        Err(error) => Safety::unknown(&error),
+    }
+}
+
+/// `QUEUE.dlx` is a common name, so the exchange may be someone else's.
+async fn check_dead_letter_exchange(replayer: &Replayer<'_>) -> Result<(), Error> {
+    let mut declarer = Declarer::new(replayer.link.connection().await?);
+    let topology = Topology::new(&replayer.names.work, &Policy::default())?;
+    for exchange in topology.dead_letters().exchanges {
+        declarer.find_exchange(&exchange.name).await?;
+        let options = ExchangeDeclareOptions {
+            durable: true,
+            internal: exchange.internal,
+            ..Default::default()
+        };
+        let (name, arguments) = (short(&exchange.name), exchange.arguments());
+        let kind = lapin::ExchangeKind::Custom(exchange.kind.into());
+        let channel = declarer.channel().await?;
+        let declared = channel.exchange_declare(name, kind, options, arguments);
+        match declarer.connection.request(declared).await {
+            // The queue has our arguments, and the exchange our name. That has to do.
+            Err(error) if error.kind() == ErrorKind::Permission => {}
+            declared => declared?,
+        }
+    }
+    Ok(())
+}
+
+async fn has_consumer(replayer: &Replayer<'_>) -> Result<bool, Error> {
+    let (mut declarer, began) = (Declarer::new(replayer.reading.clone()), Instant::now());
+    loop {
+        let queue = declarer.find_queue(&replayer.names.work).await?;
+        if queue.consumer_count() > 0 || began.elapsed() > CONSUMER_PATIENCE {
+            return Ok(queue.consumer_count() > 0);
+        }
+        sleep(POLL).await;
+    }
+}
+
+/// Has the broker check the permission, in a transaction that is never committed.
+async fn try_publishing(replayer: &Replayer<'_>) -> Result<(), Error> {
+    let connection = replayer.link.connection().await?;
+    let channel = connection.channel().await?;
+    let (exchange, key) = (short(&replayer.names.moves), short(&replayer.names.work));
+    let tried = async {
+        channel.tx_select().await?;
+        let (options, properties) = (Default::default(), BasicProperties::default());
+        channel
+            .basic_publish(exchange, key, options, &[], properties)
+            .await?;
+        channel.tx_rollback().await
+    };
+    connection.request(tried).await
+}
