@@ -185,23 +185,71 @@ async fn a_running_broker_is_used_if_it_is_the_version_asked_for() {
     assert!(said.contains("asks for 1.2.3"), "{said}");
 }
 
-/// A process that finds only a `docker` which has no images and can pull none.
-async fn report_without_brokers(image: &str) -> String {
+/// What a process reports if the only program that it finds is a `docker` with this script.
+async fn report_with_docker(script: &str, version: &str, image: &str) -> String {
     let bin = TempDir::new().unwrap();
     // Written by another process: a file that this one has open for writing may not be run.
-    let script = r#"printf '#!/bin/sh\n[ $1 = version ] || { echo no network; exit 1; }' >docker"#;
+    let install = r#"printf '#!/bin/sh\n%s' "$0" >docker && chmod +x docker"#;
     let mut write = Command::new("/bin/sh");
-    write
-        .args(["-c", &format!("{script} && chmod +x docker")])
-        .current_dir(&bin);
+    write.args(["-c", install, script]).current_dir(&bin);
     assert!(write.status().await.unwrap().success());
 
     let mut command = subprocess_with("private");
     command
         .env("PATH", bin.path())
-        .env("DLX_RETRY_TEST_VERSION", "1.2.3")
+        // Any other client would look here, and find no engine.
+        .env(
+            "DOCKER_HOST",
+            format!("unix://{}/none", bin.path().display()),
+        )
+        .env("DLX_RETRY_TEST_VERSION", version)
         .env("DLX_RETRY_TEST_IMAGE", image);
-    report(&mut command).await.1
+    let (child, said) = report(&mut command).await;
+    child.wait_with_output().await.unwrap();
+    said
+}
+
+/// The engine has no images, and can pull none.
+async fn report_without_brokers(image: &str) -> String {
+    let script = "[ $1 = version ] || { echo no network; exit 1; }";
+    report_with_docker(script, "1.2.3", image).await
+}
+
+/// The context leads to `endpoint`, where every container turns out to be the shared broker.
+async fn report_with_context(endpoint: &str, broker: &Broker) -> String {
+    let script = format!(
+        "case $1 in
+            context) echo {endpoint} ;;
+            port) echo 127.0.0.1:{port} ;;
+            container) echo true ;;
+        esac",
+        port = broker.port()
+    );
+    report_with_docker(&script, broker.version(), "").await
+}
+
+#[tokio::test]
+async fn an_engine_that_only_the_docker_command_can_find_runs_the_broker() {
+    let broker = Broker::shared().await.unwrap();
+    for endpoint in [
+        "unix:///home/me/.colima/default/docker.sock",
+        "tcp://localhost:2375",
+        "ssh://me@127.0.0.1",
+    ] {
+        let said = report_with_context(endpoint, &broker).await;
+        assert_eq!(said, broker.port().to_string(), "{endpoint}");
+    }
+}
+
+#[tokio::test]
+async fn an_engine_on_another_machine_is_passed_over() {
+    let broker = Broker::shared().await.unwrap();
+    for endpoint in ["tcp://192.0.2.1:2376", "ssh://me@192.0.2.1"] {
+        let said = report_with_context(endpoint, &broker).await;
+        for words in ["192.0.2.1", "another machine", "rabbitmq-server on PATH"] {
+            assert!(said.contains(words), "{said}");
+        }
+    }
 }
 
 #[tokio::test]

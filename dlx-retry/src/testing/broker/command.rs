@@ -5,9 +5,13 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use super::error::{BrokerError, Context};
+
+/// It allows for a slow download.
+const DEADLINE: Duration = Duration::from_secs(600);
 
 /// A command line that can be cloned, and stored for another process to run.
 #[derive(Clone, Serialize, Deserialize)]
@@ -48,14 +52,37 @@ impl Program {
         command
     }
 
-    /// Runs to the end and returns standard output. The deadline allows for a slow download.
+    /// Runs to the end and returns standard output.
     pub(super) async fn output(&self) -> Result<String, BrokerError> {
-        self.output_within(Duration::from_secs(600)).await
+        self.output_within(DEADLINE).await
     }
 
     pub(super) async fn output_within(&self, limit: Duration) -> Result<String, BrokerError> {
+        self.run(&[], limit).await
+    }
+
+    /// Runs to the end with `input` as standard input.
+    pub(super) async fn feed(&self, input: &[u8]) -> Result<(), BrokerError> {
+        self.run(input, DEADLINE).await.map(drop)
+    }
+
+    async fn run(&self, input: &[u8], limit: Duration) -> Result<String, BrokerError> {
         let action = format!("run `{}`", self.name.display());
-        let output = tokio::time::timeout(limit, self.command().kill_on_drop(true).output())
+        let mut child = (self.command().kill_on_drop(true))
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .cannot(&action)?;
+        let stdin = child.stdin.take();
+        let write = async {
+            if let Some(mut stdin) = stdin {
+                // A program that stops reading says why in its output.
+                let _ = stdin.write_all(input).await;
+            }
+        };
+        let finished = async { tokio::join!(write, child.wait_with_output()).1 };
+        let output = tokio::time::timeout(limit, finished)
             .await
             .cannot(&action)?
             .cannot(&action)?;

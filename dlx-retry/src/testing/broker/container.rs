@@ -1,15 +1,12 @@
 //! A broker in a container.
 //!
-//! testcontainers starts it. What comes later goes through the `docker` command, because it is
-//! done by other processes: the reaper, and the other tests of the run.
+//! Everything goes through the `docker` command. Docker's client libraries ignore its contexts,
+//! so with Colima and the like they would look for another engine than the one that we found.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use testcontainers::bollard::models::{HostConfig, PortBinding};
-use testcontainers::core::IntoContainerPort;
-use testcontainers::runners::AsyncRunner;
-use testcontainers::{ContainerRequest, GenericImage, ImageExt};
+use tokio::net::lookup_host;
 
 use super::builder::{ERLANG_FLAGS, FILE_VARIABLES};
 use super::error::{BrokerError, Context};
@@ -18,7 +15,8 @@ use super::{Broker, BrokerBuilder, Details, Ports, Program, Reaper, probe};
 const AMQP: u16 = 5672;
 const AMQPS: u16 = 5671;
 const MANAGEMENT: u16 = 15672;
-const CONFIG_DIR: &str = "/etc/dlx-retry";
+const CONFIG_PARENT: &str = "/etc";
+const CONFIG_FOLDER: &str = "dlx-retry";
 
 fn docker(args: &[&str]) -> Program {
     Program::new("docker").args(args)
@@ -26,8 +24,7 @@ fn docker(args: &[&str]) -> Program {
 
 /// Returns the first of `images` that the engine has, or else pulls the very first.
 pub(super) async fn obtain(images: &[&str]) -> Result<String, BrokerError> {
-    let patience = Duration::from_secs(20);
-    docker(&["version"]).output_within(patience).await?;
+    check_engine().await?;
     for &image in images {
         if docker(&["image", "inspect", image]).output().await.is_ok() {
             return Ok(image.to_owned());
@@ -39,104 +36,136 @@ pub(super) async fn obtain(images: &[&str]) -> Result<String, BrokerError> {
     Ok(image.to_owned())
 }
 
-pub(super) async fn start(image: &str, builder: &BrokerBuilder) -> Result<Broker, BrokerError> {
-    let name = format!("dlx-retry-{:016x}", fastrand::Rng::new().u64(..));
-    let request = request(image, builder)?.with_container_name(&name);
-    let reaper = Reaper::for_container(&name)?;
-    let container = request
-        .start()
-        .await
-        .cannot(format_args!("start {image}"))?;
+/// The engine must answer, and be on this machine, since the broker listens on its loopback.
+async fn check_engine() -> Result<(), BrokerError> {
+    let patience = Duration::from_secs(20);
+    let context = docker(&["context", "inspect", "-f", "{{.Endpoints.docker.Host}}"]);
+    // Not every `docker` has contexts: Podman's stand-in may not.
+    let endpoint = context.output_within(patience).await.unwrap_or_default();
+    if let Some(host) = network_host(endpoint.trim())
+        && !is_loopback(host).await
+    {
+        return Err(BrokerError::new(format!(
+            "the engine is on another machine, {host}, whose loopback the tests cannot reach"
+        )));
+    }
+    docker(&["version"]).output_within(patience).await.map(drop)
+}
 
-    let booted = async {
-        let published = async |port: u16| {
-            let found = container.get_host_port_ipv4(port).await;
-            found.cannot("find the broker's port")
-        };
-        let tls = if builder.tls {
-            Some(published(AMQPS).await?)
-        } else {
-            None
-        };
-        let ports = Ports {
-            amqp: published(AMQP).await?,
-            tls,
-        };
-        let boot = probe::Boot::begin(ports.amqp);
-        let version = loop {
-            let running = container
-                .is_running()
-                .await
-                .cannot("inspect the container")?;
-            if let Some(version) = boot.check(running).await? {
-                break version;
-            }
-        };
-        let origin = format!("container from {image}");
-        let ctl = docker(&["exec", &name, "rabbitmqctl"]);
-        Ok::<_, BrokerError>(Details::local(
-            origin,
-            version,
-            ports,
-            published(MANAGEMENT).await?,
-            ctl,
-        ))
-    };
-    match booted.await {
-        Ok(details) => {
-            // The reaper removes it. This handle would need a runtime to be dropped in.
-            std::mem::forget(container);
-            Ok(Broker {
-                details,
-                reaper: Some(reaper),
-            })
-        }
-        Err(error) => {
-            let mut log = container.stderr_to_vec().await.unwrap_or_default();
-            log.extend(container.stdout_to_vec().await.unwrap_or_default());
-            Err(error.with_log(&String::from_utf8_lossy(&log)))
-        }
+/// The host in an endpoint such as `ssh://me@builder:22`. A socket or a pipe has none.
+fn network_host(endpoint: &str) -> Option<&str> {
+    let rest = (endpoint.strip_prefix("tcp://")).or_else(|| endpoint.strip_prefix("ssh://"))?;
+    let host_and_port = rest.split('/').next()?.rsplit('@').next()?;
+    match host_and_port.strip_prefix('[') {
+        Some(ipv6) => ipv6.split(']').next(),
+        None => host_and_port.split(':').next(),
     }
 }
 
-fn request(
-    image: &str,
-    builder: &BrokerBuilder,
-) -> Result<ContainerRequest<GenericImage>, BrokerError> {
-    // A colon before the last slash is a registry's port.
-    let (repository, tag) = image
-        .rsplit_once(':')
-        .filter(|(_, tag)| !tag.contains('/'))
-        .unwrap_or((image, "latest"));
+async fn is_loopback(host: &str) -> bool {
+    let addresses = lookup_host((host, 0)).await.into_iter().flatten();
+    addresses
+        .map(|address| address.ip())
+        .any(|ip| ip.is_loopback() || ip.is_unspecified())
+}
+
+pub(super) async fn start(image: &str, builder: &BrokerBuilder) -> Result<Broker, BrokerError> {
+    let name = format!("dlx-retry-{:016x}", fastrand::Rng::new().u64(..));
+    let reaper = Reaper::for_container(&name)?;
+    let launched = launch(&name, image, builder).await;
+    launched.cannot(format_args!("start {image}"))?;
+    match await_boot(&name, image, builder).await {
+        Ok(details) => Ok(Broker {
+            details,
+            reaper: Some(reaper),
+        }),
+        Err(error) => Err(error.with_log(&log(&name).await)),
+    }
+}
+
+async fn launch(name: &str, image: &str, builder: &BrokerBuilder) -> Result<(), BrokerError> {
+    let dir = format!("{CONFIG_PARENT}/{CONFIG_FOLDER}");
     let ports = Ports {
         amqp: AMQP,
         tls: builder.tls.then_some(AMQPS),
     };
-    let exposed: Vec<u16> = [AMQP, MANAGEMENT].into_iter().chain(ports.tls).collect();
+    let files = builder.render(&dir, Ipv4Addr::UNSPECIFIED, ports, MANAGEMENT)?;
+    let archive = archive(&files).cannot("pack the broker's files")?;
 
-    let mut request = exposed
-        .iter()
-        .fold(GenericImage::new(repository, tag), |image, port| {
-            image.with_exposed_port(port.tcp())
-        })
-        .with_env_var("RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS", ERLANG_FLAGS)
-        .with_host_config_modifier(move |host| publish_on_loopback(host, &exposed));
-    for (variable, file) in FILE_VARIABLES {
-        request = request.with_env_var(variable, format!("{CONFIG_DIR}/{file}"));
-    }
-    for (file, contents) in builder.render(CONFIG_DIR, Ipv4Addr::UNSPECIFIED, ports, MANAGEMENT)? {
-        request = request.with_copy_to(format!("{CONFIG_DIR}/{file}"), contents);
-    }
-    Ok(request)
+    let published = [AMQP, MANAGEMENT].into_iter().chain(ports.tls);
+    docker(&["create", "--name", name])
+        .args(published.map(|port| format!("--publish=127.0.0.1::{port}")))
+        .args(FILE_VARIABLES.map(|(variable, file)| format!("--env={variable}={dir}/{file}")))
+        .args([format!(
+            "--env=RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS={ERLANG_FLAGS}"
+        )])
+        .args([image])
+        .output()
+        .await?;
+    // Not a mount, because an engine in a virtual machine may not see our temporary directory.
+    let copy = docker(&["cp", "-", &format!("{name}:{CONFIG_PARENT}")]);
+    copy.feed(&archive).await?;
+    docker(&["start", name]).output().await.map(drop)
 }
 
-/// By default testcontainers publishes every port of the image on every interface.
-fn publish_on_loopback(host: &mut HostConfig, ports: &[u16]) {
-    let any_port = PortBinding {
-        host_ip: Some(Ipv4Addr::LOCALHOST.to_string()),
-        host_port: None,
+/// Everyone may read the files, since the official image runs the broker as a user of its own.
+fn archive(files: &[(String, Vec<u8>)]) -> std::io::Result<Vec<u8>> {
+    let mut archive = tar::Builder::new(Vec::new());
+    let mut add = |kind, mode, path: &str, contents: &[u8]| {
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(kind);
+        header.set_mode(mode);
+        header.set_size(contents.len() as u64);
+        archive.append_data(&mut header, path, contents)
     };
-    let binding = |port| (format!("{port}/tcp"), Some(vec![any_port.clone()]));
-    host.publish_all_ports = Some(false);
-    host.port_bindings = Some(ports.iter().map(binding).collect());
+    add(tar::EntryType::Directory, 0o755, CONFIG_FOLDER, &[])?;
+    for (name, contents) in files {
+        let path = format!("{CONFIG_FOLDER}/{name}");
+        add(tar::EntryType::Regular, 0o644, &path, contents)?;
+    }
+    archive.into_inner()
+}
+
+async fn await_boot(
+    name: &str,
+    image: &str,
+    builder: &BrokerBuilder,
+) -> Result<Details, BrokerError> {
+    let tls = if builder.tls {
+        Some(published(name, AMQPS).await?)
+    } else {
+        None
+    };
+    let ports = Ports {
+        amqp: published(name, AMQP).await?,
+        tls,
+    };
+    let management = published(name, MANAGEMENT).await?;
+    let boot = probe::Boot::begin(ports.amqp);
+    let state = docker(&["container", "inspect", "-f", "{{.State.Running}}", name]);
+    let version = loop {
+        let running = state.output().await?.trim() == "true";
+        if let Some(version) = boot.check(running).await? {
+            break version;
+        }
+    };
+    let origin = format!("container from {image}");
+    let ctl = docker(&["exec", name, "rabbitmqctl"]);
+    Ok(Details::local(origin, version, ports, management, ctl))
+}
+
+/// The port on this machine that leads to the container's `port`.
+async fn published(name: &str, port: u16) -> Result<u16, BrokerError> {
+    let query = docker(&["port", name, &format!("{port}/tcp")]);
+    let printed = query.output().await.cannot("find the broker's port")?;
+    let address = printed.lines().next().unwrap_or_default();
+    let address: SocketAddr = address.parse().cannot("read the broker's port")?;
+    Ok(address.port())
+}
+
+/// A failure to boot may be explained on either stream.
+async fn log(name: &str) -> String {
+    let output = docker(&["logs", name]).command().output().await;
+    let both = output.map(|output| [output.stderr, output.stdout].concat());
+    String::from_utf8_lossy(&both.unwrap_or_default()).into_owned()
 }

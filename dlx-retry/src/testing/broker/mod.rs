@@ -42,7 +42,8 @@ use reaper::Reaper;
 /// It is the first of these that the machine can supply:
 ///
 /// 1. a container from the `rabbitmq:VERSION-management` image, or from a local image tagged
-///    `dlx-retry-rabbitmq:VERSION`, which saves the pull. The `docker` command must be on `PATH`;
+///    `dlx-retry-rabbitmq:VERSION`, which saves the pull. The `docker` command on `PATH` runs it,
+///    so its context or `DOCKER_HOST` chooses the engine, which must be on this machine;
 /// 2. `rabbitmq-server` from `PATH` (Unix only);
 /// 3. conda-forge's RabbitMQ, which `micromamba` installs under `target/` (Unix only).
 ///
