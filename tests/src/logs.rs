@@ -1,9 +1,20 @@
 //! Keeps what is logged, for tests to search. A failing test prints its own lines.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::sync::{Mutex, Once};
 
 static LINES: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// Searches are polled on the thread that also runs the test's worker. Reading every test's lines
+/// at each poll would starve that worker, so each search goes on from where it stopped.
+static SEARCHES: Mutex<BTreeMap<Vec<String>, Search>> = Mutex::new(BTreeMap::new());
+
+#[derive(Default)]
+struct Search {
+    lines_read: usize,
+    found: Vec<String>,
+}
 
 struct Keeper;
 
@@ -31,10 +42,14 @@ pub(crate) fn install() {
 
 /// The lines, from any test, that contain all of these words.
 pub fn containing(words: &[&str]) -> Vec<String> {
+    let mut searches = SEARCHES.lock().unwrap();
+    let key = words.iter().map(ToString::to_string).collect();
+    let search = searches.entry(key).or_default();
     let lines = LINES.lock().unwrap();
-    lines
+    let found = lines[search.lines_read..]
         .iter()
-        .filter(|line| words.iter().all(|word| line.contains(word)))
-        .cloned()
-        .collect()
+        .filter(|line| words.iter().all(|word| line.contains(word)));
+    search.found.extend(found.cloned());
+    search.lines_read = lines.len();
+    search.found.clone()
 }

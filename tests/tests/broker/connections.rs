@@ -43,8 +43,12 @@ async fn twenty_five_drops_with_messages_prefetched_park_nothing() {
                     break;
                 }
             }
+            let opened = proxy.connections();
             proxy.cut();
-            until_true("a reconnect", || scene.logs("answers again").len() == drops).await;
+            until_true("a reconnect", || {
+                proxy.connections() > opened && worker.health.is_ready()
+            })
+            .await;
         }
         gate.add_permits(1);
         until_true(&format!("every message on the {kind} queue"), || {
