@@ -122,11 +122,17 @@ async fn exclusive_and_auto_delete_queues_are_refused() {
             auto_delete,
             ..Default::default()
         };
-        scene
+        let declared = scene
             .channel
             .queue_declare(scene.queue.as_str().into(), options, table([]))
-            .await
-            .unwrap();
+            .await;
+        if !durable && !exclusive && scene.broker_is_at_least([4, 3, 0]) {
+            // By default, the broker itself no longer allows such a queue.
+            let error = declared.unwrap_err().to_string();
+            assert!(error.contains("transient_nonexcl_queues"), "{error}");
+            continue;
+        }
+        declared.unwrap();
         let error = refusal(
             scene
                 .worker()
