@@ -3,6 +3,7 @@
 mod broker_limits;
 mod checking;
 mod exporting;
+mod format_1;
 mod looking;
 mod pacing;
 mod planning;
