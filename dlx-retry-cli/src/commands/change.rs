@@ -223,8 +223,8 @@ impl Task<'_> {
             Ending::ParkedAgain => (
                 "parked_again",
                 format!(
-                    "{} were parked meanwhile, so the replayed ones are probably failing again. \
-                 The rest are still parked; --keep-going replays them regardless",
+                    "{} were parked meanwhile, so the replayed ones are probably failing again, \
+                     or expiring, or a policy is pushing them out. The rest are still parked; --keep-going replays them regardless",
                     words::messages(report.newly_parked)
                 ),
             ),

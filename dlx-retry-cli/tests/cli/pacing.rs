@@ -253,7 +253,7 @@ async fn a_plain_adopted_queue_needs_a_worker_or_the_operators_word() {
 async fn our_own_queue_needs_no_worker_unless_it_pushes_messages_out() {
     let hour = Duration::from_secs(3600);
     let safe = [
-        Site::with(|queue| queue.ttl(hour).max_length(99).max_length_bytes(999)).await,
+        Site::with(|queue| queue.ttl(hour).max_length(99).max_length_bytes(99_999)).await,
         Site::with(|queue| queue.classic().ttl(hour).argument("x-max-priority", 3)).await,
         Site::with(|queue| queue.argument("x-single-active-consumer", true)).await,
     ];
@@ -375,4 +375,86 @@ async fn an_account_that_may_not_configure_is_paced_as_safely() {
         worker.handles(0..12).await;
     };
     join_all(KINDS.map(replay)).await;
+}
+
+#[tokio::test]
+async fn a_steady_publisher_beside_the_replay_loses_nothing_to_a_limit_of_one() {
+    let replay = async |kind| {
+        let site = adopted(kind, &[("x-max-length", 1.into())]).await;
+        site.park(0..200).await;
+        let worker = Slow::start(&site, 8, 60).await;
+        let replay = site.spawn("replay Q --all --yes");
+        until("it is under way", async || !worker.numbers().is_empty()).await;
+        let mut live = 0;
+        while live < 100 && worker.numbers().partition_point(|it| *it < LIVE) < 100 {
+            publish_live(&site, live).await;
+            live += 1;
+            tokio::time::sleep(Duration::from_millis(15)).await;
+        }
+        Ran::of(replay).await.exits(0);
+        worker.handles((0..200).chain(LIVE..LIVE + live)).await;
+    };
+    join_all(KINDS.map(replay)).await;
+}
+
+#[tokio::test]
+async fn a_stop_puts_back_the_live_messages_that_the_replay_held() {
+    let stop = async |kind| {
+        let mut arguments = vec![("x-max-length", 10.into())];
+        if kind == "quorum" {
+            // One requeue would delete a message.
+            arguments.push(("x-delivery-limit", 0.into()));
+        }
+        let site = adopted(kind, &arguments).await;
+        site.park(0..20).await;
+        let worker = Slow::with_permits(&site, 2, 0, 0).await;
+        let mut lot = ParkingLot::open(site.broker.url(), &site.queue)
+            .await
+            .unwrap();
+        let all = lot.select_all().await.unwrap();
+        let full = CancellationToken::new();
+        let run = Run::default().progress(|report| {
+            if report.done == 2 {
+                full.cancel();
+            }
+        });
+        let run = run.until(async {
+            full.cancelled().await;
+            for number in 0..5 {
+                publish_live(&site, number).await;
+            }
+            assert_eq!(site.depth("Q").await, 0);
+        });
+        let report = lot.replay(all, run).await.unwrap();
+        assert_eq!((report.ending, report.done), (Ending::Stopped, 2));
+        lot.close().await;
+        assert_eq!(
+            (site.depth("Q").await, site.depth("Q.parked").await),
+            (5, 18)
+        );
+        worker.permits.add_permits(1000);
+        worker.handles((0..2).chain(LIVE..LIVE + 5)).await;
+    };
+    join_all(KINDS.map(stop)).await;
+}
+
+/// A replay reads a queue's arguments with such declares.
+#[tokio::test]
+async fn a_declare_with_a_streams_argument_finds_a_queue_and_never_creates_one() {
+    for kind in KINDS {
+        let site = adopted(kind, &[]).await;
+        let connection = Connection::connect(site.broker.url(), Default::default());
+        let connection = connection.await.unwrap();
+        for name in ["Q", "Q-missing"] {
+            let durable = QueueDeclareOptions {
+                durable: true,
+                ..Default::default()
+            };
+            let arguments = table([("x-queue-type", text(kind)), ("x-max-age", text("never"))]);
+            let channel = connection.create_channel().await.unwrap();
+            let declared = channel.queue_declare(site.name(name).into(), durable, arguments);
+            assert_eq!(declared.await.is_ok(), name == "Q");
+        }
+        assert!(site.find("Q-missing").await.is_none());
+    }
 }

@@ -107,7 +107,13 @@ async fn the_message_stays_the_publishers_through_a_replay_and_an_export() {
     site.await_depth("Q.parked", 2).await;
 
     // Not the account in `user_id`, and with no more permission than the manual asks for.
-    let operator = site.account(["^$", r"\.move$", r"\.parked$"]);
+    let mut operator = site.account(["^$", r"\.move$", r"\.parked$"]);
+    if site.broker.version().starts_with("4.3") {
+        // It counts a queue's consumers only for an account with some permission on that queue.
+        let line = format!("replay Q --all --yes --url {operator}");
+        site.dlx(&line).await.exits(1).says("read or configure");
+        operator = site.account(["^$", r"\.move$", &format!(r"^{}(\.parked)?$", site.queue)]);
+    }
     site.dlx(&format!("replay Q --all --yes --url {operator}"))
         .await
         .exits(0);

@@ -20,8 +20,9 @@ use super::spillover::Spillover;
 use crate::managed::Declarer;
 use crate::{Error, ErrorKind};
 
-/// The most copies in a round.
-const MAX_WINDOW: usize = 128;
+/// The most copies in a round. A classic queue passes over a consumer, and so over the spillover,
+/// while 200 deliveries to it are unsent.
+const MAX_WINDOW: usize = 64;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// With no spillover, a copy that leaves the queue within this time counts as consumed.
