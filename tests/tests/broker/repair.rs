@@ -185,6 +185,24 @@ async fn a_work_queue_that_someone_else_makes_again_turns_to_moves() {
 }
 
 #[tokio::test]
+async fn an_exchange_that_may_not_be_made_again_does_not_hold_up_other_repairs() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let events = format!("events-{}", scene.queue);
+    scene.declare_exchange(&events, ExchangeKind::Topic).await;
+    let own = format!(r"^{}(\..*)?$", scene.queue);
+    let url = scene.account(&scene.queue, "pw", [&own, &own, ".*"]).await;
+    let queue = Queue::new(&scene.queue).bind(Exchange::topic(&events), "#");
+    let worker = Running::ready(Worker::new(url).consume(calls.failing(queue, quick()))).await;
+    let path = format!("exchanges/%2f/{events}");
+    scene.manage("DELETE", &path, json!(null)).await;
+    scene.delete_queue(&scene.name("parked")).await;
+
+    scene.publish("bad").await;
+    scene.reach_depth(&scene.name("parked"), 1).await;
+    worker.stop().await;
+}
+
+#[tokio::test]
 async fn periodic_repairs_do_not_repeat_a_refused_declaration() {
     let scene = Scene::new().await;
     scene.declare(&scene.queue, table([])).await;

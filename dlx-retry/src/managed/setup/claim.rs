@@ -72,7 +72,9 @@ impl Setup<'_> {
             }
             declared.push(Piece::Queue(queue.name));
         }
-        self.declare_users_exchanges().await?;
+        if self.starting {
+            self.declare_users_exchanges().await?;
+        }
         Ok(clashes)
     }
 

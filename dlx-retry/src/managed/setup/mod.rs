@@ -126,6 +126,10 @@ impl<'a> Setup<'a> {
             Some(queue) => self.work_queue(queue).await?,
             None => None,
         };
+        if !self.starting {
+            // This late, so that one that we may not make again doesn't hold up the other repairs.
+            self.declare_users_exchanges().await?;
+        }
         self.bind(&topology.inlets()).await?;
 
         let differs = difference.is_some();
