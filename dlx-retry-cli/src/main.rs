@@ -56,9 +56,11 @@ enum Command {
     Replay(replay::Args),
     /// Delete parked messages
     Purge(purge::Args),
-    /// Print the queues, exchanges and bindings that a worker declares; needs no broker
+    /// Print the queues, exchanges and bindings that a worker declares, and the policy that
+    /// shields them; needs no broker
     Plan(plan::Args),
-    /// Look for policies and missing pieces that could lose messages; needs --management
+    /// Look for policies and missing pieces that could lose messages, and --fix the policies;
+    /// needs --management
     Check(check::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
@@ -85,8 +87,8 @@ async fn run(
         Command::Show(args) => show::run(args, &broker, json).await,
         Command::Replay(args) => replay::run(args, &broker, json).await,
         Command::Purge(args) => purge::run(args, &broker, json).await,
-        Command::Plan(args) => plan::run(&args, json),
-        Command::Check(args) => check::run(&args, &broker, json),
+        Command::Plan(args) => plan::run(&args, &broker, json),
+        Command::Check(args) => check::run(&args, &broker, json).await,
         Command::Completions { shell } => {
             // Straight to a closed pipe, it would panic.
             let mut script = Vec::new();

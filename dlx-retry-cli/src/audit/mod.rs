@@ -1,7 +1,14 @@
 //! From a snapshot of a vhost to what could lose or stall a work queue's messages. It does no I/O.
 
+mod feature_flags;
+mod harm;
+mod ours;
+mod pattern;
 mod pieces;
 mod policies;
+mod shell;
+mod shield;
+mod target;
 #[cfg(test)]
 mod tests;
 mod work_queue;
@@ -9,7 +16,16 @@ mod work_queue;
 use dlx_retry::Topology;
 use serde::Serialize;
 
+pub(crate) use self::shield::Shield;
 use crate::management::Snapshot;
+
+#[derive(Debug)]
+pub(crate) struct Audit {
+    /// The gravest first.
+    pub(crate) findings: Vec<Finding>,
+    /// The policies to set, which mend every finding that a policy can.
+    pub(crate) shields: Vec<Shield>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -46,11 +62,21 @@ impl Level {
     }
 }
 
-/// The gravest findings first. Without `expected`, the schedule is taken from the ladder.
-pub(crate) fn audit(snapshot: &Snapshot, work: &str, expected: Option<&Topology>) -> Vec<Finding> {
-    let mut findings = policies::audit(snapshot, work);
-    findings.extend(work_queue::audit(snapshot, work));
+/// Without `expected`, the schedule is taken from the ladder.
+pub(crate) fn audit(snapshot: &Snapshot, work: &str, expected: Option<&Topology>) -> Audit {
+    let targets = target::all(snapshot, work);
+    let mut findings = policies::audit(&targets);
+    let mut work_queue_keys = Default::default();
+    if let Some(target) = targets.iter().find(|target| target.is_work_queue()) {
+        let found = work_queue::audit(snapshot, target);
+        findings.extend(found.0);
+        work_queue_keys = found.1;
+    }
     findings.extend(pieces::audit(snapshot, work, expected));
+    findings.extend(feature_flags::audit(snapshot, work));
     findings.sort_by_key(|finding| finding.level);
-    findings
+    Audit {
+        findings,
+        shields: shield::needed(snapshot, work, &targets, &work_queue_keys),
+    }
 }

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use dlx_retry::{Backoff, Policy, Role, Topology};
 
-use super::Finding;
-use super::Level::{Danger, Note};
-use crate::management::{Binding, Snapshot, family};
-use crate::words;
+use super::Level::{Danger, Note, Warning};
+use super::{Finding, ours, shell};
+use crate::management::{Binding, Snapshot};
 
 const REDECLARE: &str =
     "restart a worker, which declares it, or import the output of `dlx plan --json`";
@@ -16,10 +15,11 @@ pub(super) fn audit(snapshot: &Snapshot, work: &str, expected: Option<&Topology>
     let mut findings = base(snapshot, work);
     let mut current = Vec::new();
     match ladder(snapshot, work) {
+        Ok(steps) if steps.is_empty() => findings.extend(rejected(snapshot, work)),
         Ok(steps) => current.extend(steps),
         Err(finding) => findings.push(finding),
     }
-    for queue in expected.map(planned).unwrap_or_default().queues {
+    for queue in expected.map(Snapshot::planned).unwrap_or_default().queues {
         if Role::of(work, &queue.name).and_then(Role::delay).is_some() {
             if snapshot.queue(&queue.name).is_none() {
                 findings.push(missing("holding queue", &queue.name));
@@ -46,17 +46,14 @@ fn unbound(source: &str, destination: &str) -> Finding {
     )
 }
 
-fn planned(topology: &Topology) -> Snapshot {
-    serde_json::from_str(&topology.definitions("/")).unwrap_or_default()
-}
-
 /// What every work queue has, whatever its schedule.
 fn base(snapshot: &Snapshot, work: &str) -> Vec<Finding> {
     let [parked, suspects, forward, moves, returns, dead_letters] =
         ["parked", "suspects", "forward", "move", "return", "dlx"]
             .map(|suffix| format!("{work}.{suffix}"));
     let mut findings = Vec::new();
-    for queue in [work, &parked, &suspects] {
+    let suspects = Some(suspects.as_str()).filter(|_| !ours::parks_suspects(snapshot, work));
+    for queue in [work, &parked].into_iter().chain(suspects) {
         if snapshot.queue(queue).is_none() {
             findings.push(missing("queue", queue));
         }
@@ -74,14 +71,15 @@ fn base(snapshot: &Snapshot, work: &str) -> Vec<Finding> {
         }
     };
     require(&returns, work, &|binding| binding.destination == work);
-    for (role, queue) in family(&snapshot.queues, work) {
+    for (role, queue) in ours::queues(snapshot, work) {
         if role != Role::Forward {
             require(&moves, &queue.name, &|binding| {
                 binding.destination == queue.name && binding.routing_key == queue.name
             });
         }
     }
-    for reason in ["expired", "maxlen", "delivery_limit"] {
+    let reasons = ["expired", "maxlen", "delivery_limit"].into_iter();
+    for reason in reasons.filter(|_| ours::dead_letter_exchange(snapshot, work)) {
         require(&dead_letters, &parked, &|binding| {
             let bound_for = binding.arguments.get("x-last-death-reason");
             [&parked, &forward].contains(&&binding.destination)
@@ -96,7 +94,7 @@ fn base(snapshot: &Snapshot, work: &str) -> Vec<Finding> {
 fn ladder(snapshot: &Snapshot, work: &str) -> Result<Vec<String>, Finding> {
     let (pointer, dead_letters) = (format!("{work}.retry"), format!("{work}.dlx"));
     let prefix = format!("{work}.steps.");
-    let is_ours = |name: &&str| name.starts_with(&prefix);
+    let is_ours = |name: &&str| name.strip_prefix(&prefix).is_some_and(ours::is_fingerprint);
     let Some(exchange) = snapshot.exchange(&pointer) else {
         let mut names = snapshot
             .exchanges
@@ -114,6 +112,10 @@ fn ladder(snapshot: &Snapshot, work: &str) -> Result<Vec<String>, Finding> {
     if snapshot.exchange(&dead_letters).is_some()
         && !from_dead_letters.any(|binding| binding.destination == pointer)
     {
+        // A worker that retries by move parks what is rejected, and leaves the ladder unused.
+        if parks_rejected(snapshot, work) || !ours::dead_letter_exchange(snapshot, work) {
+            return Ok(Vec::new());
+        }
         return Err(unbound(&dead_letters, &pointer));
     }
     let first = format!("{work}.first.{}", &steps[prefix.len()..]);
@@ -133,7 +135,7 @@ fn ladder(snapshot: &Snapshot, work: &str) -> Result<Vec<String>, Finding> {
         Policy::default().backoff(Backoff::new(bound.keys().filter_map(|role| role.delay())));
     let plan = Topology::new(work, &policy)
         .as_ref()
-        .map(planned)
+        .map(Snapshot::planned)
         .unwrap_or_default();
     if plan.exchange(steps).is_none() {
         let problem = "a holding queue of the schedule in force is missing, or not bound to it";
@@ -149,8 +151,28 @@ fn ladder(snapshot: &Snapshot, work: &str) -> Result<Vec<String>, Finding> {
     Ok(bound.into_values().cloned().collect())
 }
 
+/// Where there is no ladder to take what is rejected.
+fn rejected(snapshot: &Snapshot, work: &str) -> Option<Finding> {
+    let exchange = snapshot.exchange(&format!("{work}.dlx"))?;
+    let loops = ours::dead_letter_exchange(snapshot, work) && !parks_rejected(snapshot, work);
+    let problem = "it has no binding for rejected messages, so one that another consumer rejects \
+                   comes straight back, for ever";
+    loops.then(|| Warning.finding(&exchange.name, problem, REDECLARE))
+}
+
+fn parks_rejected(snapshot: &Snapshot, work: &str) -> bool {
+    snapshot
+        .bindings_from(&format!("{work}.dlx"))
+        .any(|binding| {
+            let role = Role::of(work, &binding.destination);
+            let reason = binding.arguments.get("x-last-death-reason");
+            matches!(role, Some(Role::ParkingLot | Role::Forward))
+                && reason.is_none_or(|reason| reason == "rejected")
+        })
+}
+
 fn drained(snapshot: &Snapshot, work: &str, current: &[String]) -> Vec<Finding> {
-    let old = family(&snapshot.queues, work)
+    let old = ours::queues(snapshot, work)
         .into_iter()
         .filter(|(role, queue)| {
             matches!(role, Role::Step(..))
@@ -163,9 +185,9 @@ fn drained(snapshot: &Snapshot, work: &str, current: &[String]) -> Vec<Finding> 
             &queue.name,
             "it belongs to an old schedule, and has drained",
             format!(
-                "once no worker has the old delays: rabbitmqctl delete_queue -p {} {}",
-                words::shell(&snapshot.vhost),
-                words::shell(&queue.name)
+                "once no worker has the old delays: rabbitmqctl delete_queue --vhost={} -- {}",
+                shell::quote(&snapshot.vhost),
+                shell::quote(&queue.name)
             ),
         )
     })

@@ -1,9 +1,11 @@
 //! `dlx check`
 
+use std::ops::ControlFlow;
+
 use console::style;
 use serde_json::json;
 
-use crate::audit::{self, Finding, Level};
+use crate::audit::{self, Audit, Finding, Level, Shield};
 use crate::broker::Broker;
 use crate::exit::{Code, Outcome};
 use crate::management::Management;
@@ -15,46 +17,103 @@ pub(crate) struct Args {
     /// The work queue
     queue: String,
 
+    /// Set the policies that it prints, after asking, and check again. The account needs the
+    /// `policymaker` tag, or `administrator` for an operator policy
+    #[arg(long)]
+    fix: bool,
+
+    /// Don't ask; required with --fix when there is no terminal
+    #[arg(long, short, requires = "fix")]
+    yes: bool,
+
     #[command(flatten)]
     shape: Shape,
 }
 
-pub(crate) fn run(args: &Args, broker: &Broker, json: bool) -> Outcome {
+pub(crate) async fn run(args: &Args, broker: &Broker, json: bool) -> Outcome {
     let management = Management::new(broker)?.ok_or_else(|| {
         Code::Usage.because(
             "only the management API shows policies; add --management URL, such as \
              http://localhost:15672",
         )
     })?;
+    if args.fix && !args.yes && !terminal::can_ask() {
+        let message = "there is no terminal to ask on; add --yes, or leave out --fix to look first";
+        return Err(Code::Usage.because(message));
+    }
     let topology = args.shape.topology(&args.queue)?;
-    let snapshot = management.snapshot(&args.queue)?;
-    let findings = audit::audit(
-        &snapshot,
-        &args.queue,
-        args.shape.is_given().then_some(&topology),
-    );
-    let dangers = findings
-        .iter()
-        .filter(|finding| finding.level == Level::Danger);
-    let dangers = dangers.count();
+    let look = || {
+        let snapshot = management.snapshot_of(&args.queue)?;
+        let expected = args.shape.is_given().then_some(&topology);
+        Outcome::Ok(audit::audit(&snapshot, &args.queue, expected))
+    };
+    let mut audit = look()?;
+    let mut applied = Vec::new();
+    if args.fix && !audit.shields.is_empty() {
+        fix(&audit, &management, args.yes)?;
+        if audit.shields.iter().any(|shield| shield.caution.is_some()) {
+            lift_deadlines(broker, &args.queue).await;
+        }
+        applied = std::mem::replace(&mut audit, look()?).shields;
+    }
 
+    let dangers = audit.findings.iter().filter(|it| it.level == Level::Danger);
+    let dangers = dangers.count();
     terminal::despite_closed_pipe(if json {
-        terminal::print_json(
-            &json!({ "queue": args.queue, "dangers": dangers, "findings": findings }),
-        )
+        terminal::print_json(&json!({
+            "queue": args.queue, "dangers": dangers, "findings": audit.findings,
+            "policies": audit.shields, "applied": applied,
+        }))
     } else {
         let verdict = match dangers {
             0 => format!("Found no danger to the messages of {}.", args.queue),
             1 => "Found 1 danger.".into(),
             _ => format!("Found {dangers} dangers."),
         };
-        let paragraphs: String = findings.iter().map(paragraph).collect();
-        terminal::print(paragraphs + &words::safe(&verdict))
+        terminal::print(text(&audit) + &words::safe(&verdict))
     })?;
     match dangers {
         0 => Ok(()),
         _ => Err(Code::Danger.because("messages are in danger")),
     }
+}
+
+fn fix(audit: &Audit, management: &Management, agreed: bool) -> Outcome {
+    terminal::tell(console::strip_ansi_codes(&text(audit)).trim_end());
+    if !agreed {
+        terminal::confirm(&match audit.shields.len() {
+            1 => "\nSet this policy?".into(),
+            count => format!("\nSet these {count} policies?"),
+        })?;
+    }
+    for Shield { policy, .. } in &audit.shields {
+        management.set(policy)?;
+        terminal::tell(words::safe(&format!("Set {policy}.")));
+    }
+    Ok(())
+}
+
+/// A scan puts each parked message back as a fresh copy, to which the old time to live is unknown.
+async fn lift_deadlines(broker: &Broker, queue: &str) {
+    let scanned = broker.with_lot(queue, async |lot| {
+        Ok(lot.scan(|_| ControlFlow::Continue(())).await?)
+    });
+    if let Err(exit) = scanned.await {
+        terminal::tell(words::safe(&format!(
+            "What is already parked may still expire; run `dlx list {}` soon. It could not be \
+             copied: {}",
+            words::shell(queue),
+            exit.message
+        )));
+    }
+}
+
+fn text(audit: &Audit) -> String {
+    let paragraphs: String = audit.findings.iter().map(paragraph).collect();
+    if audit.shields.is_empty() {
+        return paragraphs;
+    }
+    format!("{paragraphs}{}\n\n", Shield::script(&audit.shields))
 }
 
 fn paragraph(finding: &Finding) -> String {

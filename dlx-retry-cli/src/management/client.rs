@@ -1,5 +1,6 @@
 //! HTTP to the management API. No message here may quote its URL, which can hold a password.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,6 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use dlx_retry::lapin::uri::AMQPScheme;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use ureq::Agent;
 use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, TlsConfig, parse_pem};
 use url::Url;
@@ -61,14 +63,17 @@ impl Client {
 
     /// Every object of one type in the vhost.
     pub(super) fn list<T: DeserializeOwned>(&self, objects: &str, query: &str) -> Outcome<Vec<T>> {
-        let failed = |cause: &dyn std::fmt::Display| {
+        self.get(objects, &format!("/{}{query}", encoded(&self.vhost)))
+    }
+
+    pub(super) fn get<T: DeserializeOwned>(&self, objects: &str, rest: &str) -> Outcome<T> {
+        let failed = |cause: &dyn Display| {
             let root = &self.root;
             Code::Failed.because(format!("cannot list {objects} at {root}: {cause}"))
         };
-        let vhost = utf8_percent_encode(&self.vhost, NON_ALPHANUMERIC);
         let response = self
             .agent
-            .get(format!("{}/api/{objects}/{vhost}{query}", self.root))
+            .get(format!("{}/api/{objects}{rest}", self.root))
             .header("authorization", &self.authorization)
             .call()
             .map_err(|error| failed(&error))?;
@@ -90,6 +95,40 @@ impl Client {
             _ => Err(failed(&response.status())),
         }
     }
+
+    /// Creates or replaces one object in the vhost, which takes an account with this `tag`.
+    pub(super) fn put(&self, objects: &str, name: &str, body: &Value, tag: &str) -> Outcome {
+        let root = &self.root;
+        let failed = |cause: &dyn Display| {
+            Code::Failed.because(format!("cannot set '{name}' at {root}: {cause}"))
+        };
+        let (vhost, name) = (encoded(&self.vhost), encoded(name));
+        let response = self
+            .agent
+            .put(format!("{root}/api/{objects}/{vhost}/{name}"))
+            .header("authorization", &self.authorization)
+            .content_type("application/json")
+            .send(body.to_string())
+            .map_err(|error| failed(&error))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(());
+        }
+        let answer = response.into_body().read_to_vec().unwrap_or_default();
+        let answer: Value = serde_json::from_slice(&answer).unwrap_or_default();
+        Err(match (status.as_u16(), answer["reason"].as_str()) {
+            (401 | 403, _) => failed(&format!(
+                "the account was refused; it needs the `{tag}` tag, or give the printed command \
+                 to an administrator"
+            )),
+            (_, Some(reason)) => failed(&reason.trim()),
+            _ => failed(&status),
+        })
+    }
+}
+
+fn encoded(name: &str) -> impl Display {
+    utf8_percent_encode(name, NON_ALPHANUMERIC)
 }
 
 fn invalid(cause: &str) -> Exit {

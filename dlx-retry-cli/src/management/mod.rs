@@ -1,23 +1,21 @@
-//! RabbitMQ's management API. It is only ever read.
+//! RabbitMQ's management API. Only `dlx check --fix` writes to it.
 
 mod client;
 mod objects;
-
-use std::time::{Duration, Instant};
+mod policy;
 
 use dlx_retry::Role;
+use serde_json::{Value, json};
 
 use self::client::Client;
-pub(crate) use self::objects::{Binding, Queue, Snapshot};
+pub(crate) use self::objects::{Binding, Exchange, Queue, Snapshot};
+pub(crate) use self::policy::{Definition, Layer, Policy};
 use crate::broker::Broker;
 use crate::exit::{Code, Outcome};
 
 const QUEUE_COLUMNS: &str = "?columns=name,type,durable,auto_delete,exclusive,arguments,policy,\
-    operator_policy,effective_policy_definition,consumers,messages,messages_ready,\
+    operator_policy,consumers,messages,messages_ready,\
     messages_unacknowledged,messages_dlx";
-/// A new queue's policy is reported with its first statistics, by default within 5 seconds.
-const STATISTICS_PATIENCE: Duration = Duration::from_secs(15);
-const STATISTICS_POLL: Duration = Duration::from_millis(500);
 
 pub(crate) struct Management {
     client: Client,
@@ -47,31 +45,60 @@ impl Management {
         }
     }
 
-    /// Everything that an audit of `work` needs.
-    pub(crate) fn snapshot(&self, work: &str) -> Outcome<Snapshot> {
-        let began = Instant::now();
-        let queues = loop {
-            let queues = self.queues()?;
-            let family = family(&queues, work);
-            if family.is_empty() {
-                return Err(self.unknown(&queues, work));
-            }
-            let known = family.iter().all(|(_, queue)| queue.policy_is_known());
-            if known || began.elapsed() > STATISTICS_PATIENCE {
-                break queues;
-            }
-            std::thread::sleep(STATISTICS_POLL);
-        };
+    /// Looks at this vhost, not at the one in `--url`.
+    pub(crate) fn in_vhost(mut self, vhost: &str) -> Self {
+        self.client.vhost = vhost.into();
+        self
+    }
+
+    /// Everything that an audit of `work` needs. Refuses a name that none of the queues has.
+    pub(crate) fn snapshot_of(&self, work: &str) -> Outcome<Snapshot> {
+        let snapshot = self.snapshot()?;
+        if family(&snapshot.queues, work).is_empty() {
+            return Err(self.unknown(&snapshot.queues, work));
+        }
+        Ok(snapshot)
+    }
+
+    pub(crate) fn snapshot(&self) -> Outcome<Snapshot> {
+        let client = &self.client;
+        let queues = self.queues()?;
+        let overview: Value = client.get("overview", "?columns=rabbitmq_version")?;
+        let version = overview["rabbitmq_version"].as_str().unwrap_or_default();
+        let mut numbers = version.split('.').map_while(|number| number.parse().ok());
+        let version = numbers.next().zip(numbers.next());
+        let mut policies = Vec::new();
+        for layer in Layer::BOTH {
+            let listed = client.list(layer.path(), "")?.into_iter();
+            policies.extend(listed.map(|policy| Policy { layer, ..policy }));
+        }
         Ok(Snapshot {
-            vhost: self.client.vhost.clone(),
+            vhost: client.vhost.clone(),
+            version,
             queues,
-            exchanges: self
-                .client
-                .list("exchanges", "?columns=name,arguments,policy")?,
-            bindings: self.client.list("bindings", "")?,
-            // Some versions show these only to a policymaker.
-            policies: self.client.list("policies", "").ok(),
+            exchanges: client.list("exchanges", "?columns=name,type,internal,arguments,policy")?,
+            bindings: client.list("bindings", "")?,
+            policies,
+            // Older versions show these only to an administrator, and have none that matter here.
+            feature_flags: if version >= Some((3, 13)) {
+                client.get("feature-flags", "")?
+            } else {
+                Vec::new()
+            },
         })
+    }
+
+    pub(crate) fn set(&self, policy: &Policy) -> Outcome {
+        let tag = match policy.layer {
+            Layer::User => "policymaker",
+            Layer::Operator => "administrator",
+        };
+        let body = json!({
+            "pattern": policy.pattern, "apply-to": policy.apply_to,
+            "priority": policy.priority as i64, "definition": policy.definition,
+        });
+        self.client
+            .put(policy.layer.path(), &policy.name, &body, tag)
     }
 
     fn unknown(&self, queues: &[Queue], name: &str) -> crate::exit::Exit {

@@ -1,18 +1,24 @@
-//! What the management API says of queues, exchanges, bindings and policies.
+//! What the management API says of queues, exchanges, bindings and feature flags.
 
+use dlx_retry::Topology;
 use serde::Deserialize;
 use serde_json::Value;
+
+use super::Policy;
 
 /// One vhost. It reads a definitions file too.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct Snapshot {
     pub(crate) vhost: String,
+    /// RabbitMQ's major and minor version.
+    pub(crate) version: Option<(u32, u32)>,
     pub(crate) queues: Vec<Queue>,
     pub(crate) exchanges: Vec<Exchange>,
     pub(crate) bindings: Vec<Binding>,
-    /// `None` if the account may not see them.
-    pub(crate) policies: Option<Vec<Policy>>,
+    /// Those of both layers.
+    pub(crate) policies: Vec<Policy>,
+    pub(crate) feature_flags: Vec<FeatureFlag>,
 }
 
 /// Tables are `Value`s, because some versions write an empty one as `[]`.
@@ -26,9 +32,9 @@ pub(crate) struct Queue {
     pub(crate) auto_delete: bool,
     pub(crate) exclusive: bool,
     pub(crate) arguments: Value,
+    /// This and all below are statistics, which come seconds late, or never.
     pub(crate) policy: Option<String>,
     pub(crate) operator_policy: Option<String>,
-    pub(crate) effective_policy_definition: Value,
     pub(crate) consumers: Option<u64>,
     pub(crate) messages: Option<u64>,
     pub(crate) messages_ready: Option<u64>,
@@ -40,6 +46,9 @@ pub(crate) struct Queue {
 #[serde(default)]
 pub(crate) struct Exchange {
     pub(crate) name: String,
+    #[serde(rename = "type")]
+    pub(crate) kind: String,
+    pub(crate) internal: bool,
     pub(crate) arguments: Value,
     pub(crate) policy: Option<String>,
 }
@@ -55,12 +64,37 @@ pub(crate) struct Binding {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct Policy {
+pub(crate) struct FeatureFlag {
     pub(crate) name: String,
-    pub(crate) definition: Value,
+    pub(crate) state: String,
 }
 
 impl Snapshot {
+    /// A vhost that has this topology and nothing else.
+    pub(crate) fn planned(topology: &Topology) -> Self {
+        let mut planned: Self =
+            serde_json::from_str(&topology.definitions("/")).unwrap_or_default();
+        for queue in &mut planned.queues {
+            let kind = queue.argument("queue-type").and_then(Value::as_str);
+            queue.kind = kind.unwrap_or_default().into();
+        }
+        planned
+    }
+
+    /// Adds the queues and exchanges of `other` that are not there yet.
+    pub(crate) fn add_missing(&mut self, mut other: Self) {
+        other.queues.retain(|it| self.queue(&it.name).is_none());
+        other
+            .exchanges
+            .retain(|it| self.exchange(&it.name).is_none());
+        self.queues.append(&mut other.queues);
+        self.exchanges.append(&mut other.exchanges);
+    }
+
+    pub(crate) fn is_before(&self, version: (u32, u32)) -> bool {
+        self.version.is_some_and(|running| running < version)
+    }
+
     pub(crate) fn queue(&self, name: &str) -> Option<&Queue> {
         self.queues.iter().find(|queue| queue.name == name)
     }
@@ -90,20 +124,8 @@ impl Queue {
         })
     }
 
-    pub(crate) fn policy_is_known(&self) -> bool {
-        !self.effective_policy_definition.is_null()
-    }
-
     pub(crate) fn argument(&self, key: &str) -> Option<&Value> {
         self.arguments.get(format!("x-{key}"))
-    }
-
-    pub(crate) fn by_policy(&self, key: &str) -> Option<&Value> {
-        self.effective_policy_definition.get(key)
-    }
-
-    pub(crate) fn setting(&self, key: &str) -> Option<&Value> {
-        self.argument(key).or(self.by_policy(key))
     }
 }
 

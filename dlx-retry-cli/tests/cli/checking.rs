@@ -3,16 +3,7 @@
 use dlx_retry::Policy;
 use serde_json::json;
 
-use crate::site::{Ran, Site, until};
-
-/// Policies show a moment after they are set.
-async fn check_until(site: &Site, words: &str) -> Ran {
-    until(words, async || {
-        site.managed("check Q").await.contains(words)
-    })
-    .await;
-    site.managed("check Q").await
-}
+use crate::site::{Site, until};
 
 #[tokio::test]
 async fn a_fresh_topology_is_sound_even_to_an_account_that_can_only_look() {
@@ -50,9 +41,10 @@ async fn policies_that_override_our_arguments_are_dangers() {
         json!({ "alternate-exchange": "elsewhere" }),
     );
 
-    check_until(&site, "Found 3 dangers")
+    site.managed("check Q")
         .await
         .exits(6)
+        .says("Found 3 dangers")
         .says(".parked: a policy sets message-ttl to 60000")
         .says("remedy: remove message-ttl from the operator policy")
         .says("dead-lettering is at most once")
@@ -88,4 +80,9 @@ async fn a_drained_holding_queue_of_an_old_schedule_is_only_a_note() {
             .contains(".50ms: it belongs to an old")
     };
     until("it is noted", noted).await;
+
+    let found = site.managed("check Q --backoff 1s").await;
+    site.paste(found.command("delete_queue")).await;
+    assert!(site.find("Q.retry.1.50ms").await.is_none());
+    site.is_sound().await;
 }

@@ -1,5 +1,6 @@
 //! The `dlx` binary against a real broker.
 
+mod admin;
 mod broker_limits;
 mod checking;
 mod exporting;
@@ -8,8 +9,10 @@ mod looking;
 mod pacing;
 mod planning;
 mod purging;
+mod remedies;
 mod replay_limits;
 mod replaying;
+mod shielding;
 mod site;
 #[cfg(target_os = "linux")]
 mod terminal;

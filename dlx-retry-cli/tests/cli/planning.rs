@@ -2,7 +2,7 @@
 
 use dlx_retry::{Exchange, Policy, Queue, Topology};
 
-use crate::site::{Ran, dlx};
+use crate::site::{Ran, Site, dlx};
 
 async fn run(line: &str) -> Ran {
     Ran::of(dlx().args(line.split(' ')).spawn().unwrap()).await
@@ -37,6 +37,21 @@ async fn the_table_and_the_chart_show_each_step() {
         .says("flowchart LR\n")
         .says(r#"["a#34;b.retry.1.1s"]"#)
         .says(r#"-.->|"after 1s"|"#);
+}
+
+#[tokio::test]
+async fn the_table_ends_with_a_shield_even_if_the_management_api_fails() {
+    const SHIELD: &str = "rabbitmqctl set_policy --vhost=prod --apply-to=queues --priority=1000";
+    run("plan orders --vhost prod").await.exits(0).says(SHIELD);
+
+    let site = Site::new().await;
+    let refused = site.broker.url().replace("guest:guest", "guest:wrong");
+    let line = format!("plan Q --vhost prod --url {refused}");
+    let table = site.managed(&line).await.exits(0);
+    table.says(SHIELD).says("were not read");
+    // What may go straight to a shell is never a guess.
+    let script = site.managed(&format!("{line} --format policies")).await;
+    script.exits(1).never_says("rabbitmqctl");
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use tokio::process::Command;
 
 use crate::site::{Ran, Site};
 
-async fn on_terminal(site: &Site, line: &str, env: &[(&str, &str)], typed: &str) -> Ran {
+pub(crate) async fn on_terminal(site: &Site, line: &str, env: &[(&str, &str)], typed: &str) -> Ran {
     let line = format!(
         "'{}' {line} --url {}",
         env!("CARGO_BIN_EXE_dlx"),

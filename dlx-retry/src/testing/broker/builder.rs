@@ -27,6 +27,7 @@ pub struct BrokerBuilder {
     config: String,
     files: BTreeMap<String, Vec<u8>>,
     plugins: Vec<String>,
+    feature_flags: Option<String>,
     pub(super) tls: bool,
     stock_timers: bool,
 }
@@ -66,6 +67,13 @@ impl BrokerBuilder {
     /// Enables a plugin that comes with RabbitMQ, such as `rabbitmq_federation`.
     pub fn plugin(mut self, name: impl Into<String>) -> Self {
         self.plugins.push(name.into());
+        self
+    }
+
+    /// Enables only these feature flags and the required ones, as on a broker that was upgraded.
+    pub fn only_feature_flags(mut self, names: &[&str]) -> Self {
+        let names = names.join(", ");
+        self.feature_flags = Some(format!("{{forced_feature_flags_on_init, [{names}]}}, "));
         self
     }
 
@@ -124,7 +132,8 @@ impl BrokerBuilder {
         }
 
         let timers = if self.stock_timers { "" } else { SHORT_TIMERS };
-        let advanced = format!("[{{rabbit, [{timers}{FILE_HANDLES}]}}].\n");
+        let flags = self.feature_flags.as_deref().unwrap_or_default();
+        let advanced = format!("[{{rabbit, [{timers}{flags}{FILE_HANDLES}]}}].\n");
         let more: String = self.plugins.iter().flat_map(|name| [", ", name]).collect();
         let plugins = format!("[rabbitmq_management{more}].\n");
         for ((_, name), text) in FILE_VARIABLES.iter().zip([config, advanced, plugins]) {
