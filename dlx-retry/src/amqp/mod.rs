@@ -2,11 +2,13 @@
 
 mod address;
 mod connection;
+mod cooldown;
 mod link;
 mod reactor;
 mod screen;
 mod sender;
 mod server;
+mod size_limit;
 mod wire;
 
 use std::time::Duration;
@@ -16,9 +18,11 @@ use lapin::types::ShortString;
 pub use self::address::Address;
 pub(crate) use self::address::AddressSource;
 pub(crate) use self::connection::Connection;
+pub(crate) use self::cooldown::Cooldown;
 pub(crate) use self::link::Link;
 pub(crate) use self::sender::{Publish, Sender};
 pub(crate) use self::server::{Server, Version};
+pub(crate) use self::size_limit::is_too_large;
 
 /// For names that have passed `Topology`'s checks, where `ShortString::from` could only panic.
 pub(crate) fn short(name: &str) -> ShortString {

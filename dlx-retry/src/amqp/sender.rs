@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
-use lapin::types::is_sendable_short_string;
+use lapin::types::{ShortString, is_sendable_short_string};
 use lapin::{BasicProperties, Channel};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 
+use super::size_limit::SizeLimit;
 use super::{Connection, Link, short};
 use crate::record::copy::frame_size;
 use crate::{Error, ErrorKind};
@@ -18,6 +20,7 @@ use crate::{Error, ErrorKind};
 const CONFIRM_DEADLINE: Duration = Duration::from_secs(30);
 const PREPARE_DEADLINE: Duration = Duration::from_secs(5);
 const MAX_CHANNELS: usize = 64;
+const MAX_ALONE: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Publish<'a> {
@@ -29,15 +32,21 @@ pub(crate) struct Publish<'a> {
     pub(crate) mandatory: bool,
 }
 
-/// Keeps a channel for each exchange, because a missing exchange closes the whole channel.
+/// The broker refuses a publish by closing its channel, which fails all others on it. So there is a
+/// channel for each exchange and `user_id`, and a publish that fails in company is sent again alone.
 pub(crate) struct Sender {
     link: Arc<Link>,
-    channels: Mutex<HashMap<String, Arc<Outlet>>>,
+    channels: Mutex<HashMap<(String, Option<ShortString>), Arc<Outlet>>>,
+    size_limit: SizeLimit,
+    /// Bounds the channels that are open for publishes that go alone.
+    alone: Semaphore,
 }
 
 struct Outlet {
     connection: Arc<Connection>,
     channel: Channel,
+    sent: AtomicUsize,
+    answered: AtomicUsize,
 }
 
 impl Sender {
@@ -45,6 +54,8 @@ impl Sender {
         Self {
             link,
             channels: Mutex::default(),
+            size_limit: SizeLimit::default(),
+            alone: Semaphore::new(MAX_ALONE),
         }
     }
 
@@ -61,19 +72,16 @@ impl Sender {
                     "an exchange or routing key is at most 255 bytes, with no NUL",
                 ));
             }
-            let outlet = self.outlet(exchange).await?;
-            let sent = outlet.send(publish).await;
-            // A quorum queue can go on refusing one channel after it has room again.
-            if sent
-                .as_ref()
-                .is_err_and(|error| error.kind() == ErrorKind::Refused)
-            {
-                self.channels
-                    .lock()
-                    .await
-                    .retain(|_, kept| !Arc::ptr_eq(kept, &outlet));
-            }
-            sent
+            self.size_limit.check(publish.body)?;
+            let outlet = self.outlet(exchange, publish.properties.user_id()).await?;
+            let answered_before = outlet.answered.load(Ordering::Relaxed);
+            outlet.sent.fetch_add(1, Ordering::Relaxed);
+            let Err(error) = outlet.send(publish).await else {
+                outlet.answered.fetch_add(1, Ordering::Relaxed);
+                return Ok(());
+            };
+            let in_company = outlet.sent.load(Ordering::Relaxed) > answered_before + 1;
+            Box::pin(self.recover(publish, outlet, error, in_company)).await
         };
         sent.await.map_err(|error| {
             error.context(format!(
@@ -84,29 +92,69 @@ impl Sender {
 
     /// Opens the connection and channel ahead of need. A failure shows at the first `send`.
     pub(crate) async fn prepare(&self, exchange: &str) {
-        let _ = tokio::time::timeout(PREPARE_DEADLINE, self.outlet(exchange)).await;
+        let _ = tokio::time::timeout(PREPARE_DEADLINE, self.outlet(exchange, &None)).await;
     }
 
-    async fn outlet(&self, exchange: &str) -> Result<Arc<Outlet>, Error> {
+    /// Sends a failed publish once more if the fault may not have been its own.
+    async fn recover(
+        &self,
+        publish: Publish<'_>,
+        outlet: Arc<Outlet>,
+        error: Error,
+        in_company: bool,
+    ) -> Result<(), Error> {
+        self.size_limit.learn_from(&error);
+        // A quorum queue can go on refusing one channel after it has room again.
+        if error.kind() == ErrorKind::Refused {
+            let mut channels = self.channels.lock().await;
+            channels.retain(|_, kept| !Arc::ptr_eq(kept, &outlet));
+        }
+        let closed = !outlet.channel.status().connected() && outlet.connection.is_open();
+        if !closed {
+            outlet.answered.fetch_add(1, Ordering::Relaxed);
+            return Err(error);
+        }
+        self.size_limit.check(publish.body)?;
+        let renewed = self.link.renew_after(&error).await;
+        // A missing exchange is the fault of all on the channel alike. With no reply code, the
+        // channel had closed before this publish began.
+        let anothers =
+            error.reply_code().is_none() || (in_company && error.kind() != ErrorKind::NotFound);
+        if !renewed && !anothers {
+            return Err(error);
+        }
+        let _place = self.alone.acquire().await;
+        let own = Outlet::open(self.link.connection().await?).await?;
+        let sent = own.send(publish).await;
+        sent.inspect_err(|error| self.size_limit.learn_from(error))
+    }
+
+    async fn outlet(
+        &self,
+        exchange: &str,
+        user_id: &Option<ShortString>,
+    ) -> Result<Arc<Outlet>, Error> {
+        let connection = self.link.connection().await?;
+        let key = (exchange.to_owned(), user_id.clone());
         let mut channels = self.channels.lock().await;
-        let usable = |outlet: &&Arc<Outlet>| {
-            outlet.channel.status().connected() && outlet.connection.is_open()
+        let usable = |outlet: &Arc<Outlet>| {
+            outlet.channel.status().connected() && Arc::ptr_eq(&outlet.connection, &connection)
         };
-        if let Some(outlet) = channels.get(exchange).filter(usable) {
+        if let Some(outlet) = channels.get(&key).filter(|outlet| usable(outlet)) {
             return Ok(outlet.clone());
         }
-        let outlet = Arc::new(Box::pin(Outlet::open(&self.link)).await?);
+        channels.retain(|_, outlet| usable(outlet));
         if channels.len() >= MAX_CHANNELS {
             channels.retain(|_, outlet| Arc::strong_count(outlet) > 1);
         }
-        channels.insert(exchange.into(), outlet.clone());
+        let outlet = Arc::new(Box::pin(Outlet::open(connection)).await?);
+        channels.insert(key, outlet.clone());
         Ok(outlet)
     }
 }
 
 impl Outlet {
-    async fn open(link: &Link) -> Result<Self, Error> {
-        let connection = link.connection().await?;
+    async fn open(connection: Arc<Connection>) -> Result<Self, Error> {
         if connection.is_blocked() {
             return Err(connection.blocked());
         }
@@ -117,6 +165,8 @@ impl Outlet {
         Ok(Self {
             connection,
             channel,
+            sent: AtomicUsize::new(0),
+            answered: AtomicUsize::new(0),
         })
     }
 
@@ -131,6 +181,7 @@ impl Outlet {
         let Self {
             connection,
             channel,
+            ..
         } = self;
         if connection.is_blocked() {
             return Err(connection.blocked());
