@@ -21,6 +21,9 @@ pub enum Reason {
     Unmovable,
     /// Its routing key, a property or a header name is not valid UTF-8.
     Unreadable,
+    /// It is a copy of another site's retry, which came here because a policy federates this
+    /// library's exchanges. It was not run, since that site has the message too.
+    Federated,
     /// From the broker: a consumer nacked it.
     Rejected,
     /// From the broker: its time to live ran out.
@@ -34,7 +37,7 @@ pub enum Reason {
 }
 
 impl Reason {
-    const NAMES: [(Self, &'static str); 11] = [
+    const NAMES: [(Self, &'static str); 12] = [
         (Self::Exhausted, "exhausted"),
         (Self::Permanent, "permanent"),
         (Self::Undecodable, "undecodable"),
@@ -42,6 +45,7 @@ impl Reason {
         (Self::TooOld, "too_old"),
         (Self::Unmovable, "unmovable"),
         (Self::Unreadable, "unreadable"),
+        (Self::Federated, "federated"),
         (Self::Rejected, "rejected"),
         (Self::Expired, "expired"),
         (Self::MaxLength, "maxlen"),

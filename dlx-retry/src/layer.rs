@@ -17,6 +17,7 @@ use tracing::Instrument;
 
 use crate::amqp::AddressSource;
 use crate::context::Context;
+use crate::health::{Health, HealthSender, Status};
 use crate::managed::{Access, ManagedQueue};
 use crate::pipeline::{
     Gate, Line, ParkedHook, Pass, Pipeline, Settings, Source, erase, parked_hook,
@@ -63,6 +64,7 @@ pub struct DeadLetterLayer {
     queue: Arc<ManagedQueue>,
     on_parked: Option<ParkedHook>,
     gate: Gate,
+    health: HealthSender,
     runtime: Handle,
     _repair: Arc<AbortOnDropHandle<()>>,
 }
@@ -110,6 +112,13 @@ impl DeadLetterLayer {
         self
     }
 
+    /// A handle for readiness checks. Its status is [`Status::Consuming`] or [`Status::Stalled`],
+    /// since the subscription is yours to watch, and it is live until the layer and its services are
+    /// dropped.
+    pub fn health(&self) -> Health {
+        self.health.health()
+    }
+
     async fn open(access: Access, queue: Queue, policy: Policy) -> Result<Self, Error> {
         let queue = ManagedQueue::new(access, queue, policy)?;
         Box::pin(queue.ensure())
@@ -118,8 +127,11 @@ impl DeadLetterLayer {
         let kept = queue.clone();
         let repair = tokio::spawn(async move { kept.keep_in_repair().await }.in_current_span());
         let _repair = Arc::new(AbortOnDropHandle::new(repair));
+        let health = HealthSender::default();
+        health.set(queue.name(), Status::Consuming);
         Ok(Self {
             queue,
+            health,
             on_parked: None,
             gate: Gate::default(),
             runtime: Handle::current(),
@@ -147,9 +159,14 @@ where
             self.gate.clone(),
         ));
         let line = Arc::new(Line::default());
-        let (drained, drained_line) = (pipeline.clone(), line.clone());
-        self.runtime
-            .spawn(async move { drained.drain_side_queues(&drained_line).await }.in_current_span());
+        let beside = {
+            let (pipeline, line, health) = (pipeline.clone(), line.clone(), self.health.clone());
+            async move {
+                let stalls = pipeline.watch_for_stalls(&line, None, &health);
+                tokio::join!(pipeline.drain_side_queues(&line), stalls);
+            }
+        };
+        self.runtime.spawn(beside.in_current_span());
         let _stop = line.stop.clone().drop_guard();
         DeadLetter::new(Arc::new(Shared {
             pipeline,

@@ -61,6 +61,7 @@ mod extract;
 mod failure;
 mod gauge;
 mod handler;
+mod health;
 mod layer;
 mod managed;
 mod message;
@@ -68,6 +69,7 @@ mod outcome;
 pub mod parking_lot;
 mod pipeline;
 mod policy;
+mod progress;
 mod queue;
 mod quick_retry;
 mod record;
@@ -127,6 +129,7 @@ pub use self::extract::{Cancellation, FromMessage, Json, Outgoing, Publisher, St
 pub use self::failure::Failure;
 pub use self::gauge::{Depth, Gauge};
 pub use self::handler::{Handler, HandlerResult, HandlerService};
+pub use self::health::{Health, Status};
 pub use self::layer::{DeadLetter, DeadLetterLayer};
 pub use self::message::{Attempt, Message};
 pub use self::outcome::Outcome;
@@ -136,7 +139,7 @@ pub use self::queue::{Exchange, Overflow, Queue};
 pub use self::quick_retry::{QuickRetry, QuickRetryLayer};
 pub use self::record::Death;
 pub use self::topology::{Role, Topology};
-pub use self::worker::{Consumer, Health, Status, Worker};
+pub use self::worker::{Consumer, Worker};
 
 /// Nothing that we lock is left half-changed by a panic.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

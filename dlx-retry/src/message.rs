@@ -166,6 +166,11 @@ impl Message {
             .is_some_and(CancellationToken::is_cancelled)
     }
 
+    /// Tells this delivery from every other that is in memory. Clones share it.
+    pub(crate) fn delivery_id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
     /// The same for each delivery of one message, and for messages that a handler cannot tell apart.
     pub(crate) fn fingerprint(&self) -> u64 {
         use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};

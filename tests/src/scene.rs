@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use dlx_retry::testing::{Broker, unique_name};
-use dlx_retry::{Consumer, Error, Health, Message, Policy, Worker};
+use dlx_retry::{Consumer, Error, Health, Message, Policy, Queue, Worker};
 use futures_util::future::join_all;
 use lapin::message::Delivery;
 use lapin::options::{BasicGetOptions, ExchangeDeclareOptions, QueueDeclareOptions};
@@ -173,6 +173,17 @@ impl Scene {
             .queue_declare(queue.into(), options, arguments)
             .await
             .unwrap();
+    }
+
+    /// Declares the work queue as someone else would, with this type and these arguments.
+    pub async fn adopted<'a>(
+        &self,
+        kind: &str,
+        arguments: impl IntoIterator<Item = (&'a str, AMQPValue)>,
+    ) -> Queue {
+        let arguments = arguments.into_iter().chain([("x-queue-type", text(kind))]);
+        self.declare(&self.queue, table(arguments)).await;
+        Queue::existing(&self.queue)
     }
 
     /// Declares a durable exchange.

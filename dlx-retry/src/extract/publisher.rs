@@ -1,11 +1,13 @@
 use std::convert::Infallible;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use lapin::BasicProperties;
+use tokio::time::sleep;
 
 use crate::amqp::{Publish, Sender, pause_after};
 use crate::failure::Wish;
+use crate::progress::{PATIENCE, Progress, unconfirmed};
 use crate::telemetry::propagate;
 use crate::{Error, ErrorKind, Failure, FromMessage, Message, lock};
 
@@ -73,8 +75,8 @@ impl Publisher {
             message.properties = message.properties.with_delivery_mode(2);
         }
         message.properties = propagate(message.properties);
-        let sender = match &self.0.context().outbox {
-            Outbox::Broker(sender) => sender,
+        let (sender, progress) = match &self.0.context().outbox {
+            Outbox::Broker(sender, progress) => (sender, progress),
             Outbox::Recorded(sent) => {
                 lock(sent).push((exchange.into(), routing_key.into(), message));
                 return Ok(());
@@ -87,15 +89,30 @@ impl Publisher {
             properties: &message.properties,
             mandatory,
         };
-        let mut failures = 0;
-        loop {
-            match sender.send(publish).await {
-                Err(error) if error.is_transient() => {
-                    tokio::time::sleep(pause_after(failures)).await
+        let cause = Mutex::new(None);
+        let sent = async {
+            let mut failures = 0;
+            loop {
+                match sender.send(publish).await {
+                    Err(error) if error.is_transient() => *lock(&cause) = Some(error),
+                    sent => return sent.map_err(failure),
                 }
-                sent => return sent.map_err(failure),
+                sleep(pause_after(failures)).await;
+                failures += 1;
             }
-            failures += 1;
+        };
+        // Handlers that all wait here stall their consumer, which its health must show.
+        let count_as_stuck = async {
+            sleep(PATIENCE).await;
+            let cause = lock(&cause).take().unwrap_or_else(unconfirmed);
+            let cause = cause.context("a handler's publish is waiting");
+            let _stuck = progress.stuck(self.0.delivery_id(), &cause);
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            sent = sent => sent,
+            never = count_as_stuck => never,
         }
     }
 }
@@ -148,7 +165,7 @@ impl<Body: Into<Bytes>> From<Body> for Outgoing {
 
 /// Where a [`Publisher`]'s messages go.
 pub(crate) enum Outbox {
-    Broker(Sender),
+    Broker(Box<Sender>, Arc<Progress>),
     /// For a message that a test built: the exchange, routing key and message of each.
     Recorded(Mutex<Vec<(String, String, Outgoing)>>),
 }

@@ -20,7 +20,7 @@ use self::ownership::Ownership;
 pub(crate) use self::ownership::Sign;
 use self::setup::{Findings, Memory, Setup};
 pub(crate) use self::trouble::{Trouble, pause_after_refusals};
-use crate::amqp::{AddressSource, Connection, Link, Publish, Sender, Server, Version};
+use crate::amqp::{AddressSource, Connection, Cooldown, Link, Publish, Sender, Server, Version};
 use crate::schedule::Holding;
 use crate::telemetry::Metrics;
 use crate::topology::{Parts, SideQueue, Topology};
@@ -59,8 +59,9 @@ pub(crate) struct ManagedQueue {
     pub(crate) topology: Topology,
     pub(crate) policy: Policy,
     pub(crate) metrics: Metrics,
-    /// Consumes and declares. It never publishes, so an alarm never blocks it.
-    pub(crate) control: Link,
+    /// Consumes and declares. It publishes only at the broker's connection limit, so that an alarm
+    /// doesn't block it.
+    pub(crate) control: Arc<Link>,
     pub(crate) publishing: Arc<Link>,
     pub(crate) moves: Sender,
     /// Opened only for names that aren't ASCII. See `Declarer::expendable`.
@@ -69,6 +70,9 @@ pub(crate) struct ManagedQueue {
     state: Mutex<State>,
     /// One declaration at a time. It holds the time at which the last check of the work queue began.
     declaring: tokio::sync::Mutex<Option<Instant>>,
+    /// The time at which the last round trip for `acks_read` began.
+    round_trip: tokio::sync::Mutex<Option<Instant>>,
+    holding_refusals: Cooldown,
     repair_wanted: Notify,
     seen_old_broker: AtomicBool,
 }
@@ -96,10 +100,11 @@ impl ManagedQueue {
                 format!("{} {name} ({job})", access.client_name),
             )
         };
-        let publishing = Arc::new(link("publish"));
+        let control = Arc::new(link("consume"));
+        let publishing = Arc::new(link("publish").or_borrow_from(control.clone()));
         Ok(Arc::new(Self {
             metrics: Metrics::new(name),
-            control: link("consume"),
+            control,
             spare: Arc::new(link("declare")),
             moves: Sender::new(publishing.clone()),
             publishing,
@@ -108,6 +113,8 @@ impl ManagedQueue {
             access,
             state: Mutex::default(),
             declaring: tokio::sync::Mutex::default(),
+            round_trip: tokio::sync::Mutex::default(),
+            holding_refusals: Cooldown::new(Duration::from_secs(1), Duration::from_secs(60)),
             repair_wanted: Notify::new(),
             seen_old_broker: AtomicBool::new(false),
         }))
@@ -329,6 +336,20 @@ impl ManagedQueue {
         unchanged
     }
 
+    /// Waits until the broker has read the acks that were given before the call. AMQP doesn't confirm
+    /// an ack, so this leaves time for them to be written, and then makes a round trip behind them.
+    /// Callers that wait together share one.
+    pub(crate) async fn acks_read(&self) {
+        sleep(Duration::from_millis(50)).await;
+        let written = Instant::now();
+        let mut last = self.round_trip.lock().await;
+        if last.is_none_or(|began| began < written) {
+            *last = Some(Instant::now());
+            let round_trip = async { self.declarer().await?.find_queue(self.name()).await };
+            let _ = timeout(Duration::from_secs(5), round_trip).await;
+        }
+    }
+
     /// Declares a holding queue for a chosen delay, the first time that it is needed.
     pub(crate) async fn provide(&self, holding: Holding) -> Result<(), Error> {
         let provided =
@@ -338,8 +359,14 @@ impl ManagedQueue {
         }
         let _one_at_a_time = self.declaring.lock().await;
         if !provided() {
+            self.holding_refusals.check()?;
             let mut setup = Setup::new(self.declarer().await?, &self.topology);
-            Box::pin(setup.parts(&self.topology.holding(holding))).await?;
+            let declared = Box::pin(setup.parts(&self.topology.holding(holding))).await;
+            self.holding_refusals.note(&declared);
+            if let Err(error) = declared {
+                self.control.renew_after(&error).await;
+                return Err(error);
+            }
             lock(&self.state).chosen.insert(holding);
         }
         Ok(())
@@ -368,6 +395,10 @@ impl ManagedQueue {
                 Err(error) => {
                     failures += 1;
                     trouble.report("cannot repair the topology", &error);
+                    if self.control.renew_after(&error).await {
+                        // They may have been refusals of an expired token.
+                        lock(&self.state).memory.forget_refusals();
+                    }
                 }
             }
             sleep(pause_after_refusals(failures).min(self.access.repair_interval)).await;

@@ -173,6 +173,7 @@ impl<'a> Spillover<'a> {
             parked: cause.map(|cause| Parked {
                 id: crate::random_id(),
                 cause,
+                kind: None,
                 time: SystemTime::now(),
                 handler: "dlx replay",
                 host: &host,

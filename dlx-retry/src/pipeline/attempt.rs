@@ -11,7 +11,7 @@ use dlx_retry_syntax::format_duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, poll_immediate};
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tower::{BoxError, Service, ServiceExt};
 use tracing::{Instrument, Span};
 
@@ -58,8 +58,8 @@ impl Pipeline {
             job.ran.store(true, Ordering::Relaxed);
             Ok(span.in_scope(|| service.call(job.message.clone())))
         };
-        let called = job
-            .unless_stopped(AssertUnwindSafe(call).catch_unwind())
+        let called = self
+            .unless_stopped(job, AssertUnwindSafe(call).catch_unwind())
             .await;
         // The next in line is woken on this thread, which the handler may now block.
         let others_wait = ticket.is_some() || Arc::strong_count(&self.service) > 1;
@@ -106,7 +106,6 @@ impl Pipeline {
         if let Some(result) = poll_immediate(&mut handler).await {
             return Some(result);
         }
-        let limit = Duration::from_millis(self.timeout_millis.load(Ordering::Relaxed));
         let result = Box::pin(async {
             // A handler that has lost its channel runs on: stopping it midway could do more harm.
             let warn = async {
@@ -117,17 +116,18 @@ impl Pipeline {
                 job.message.cancel();
                 job.line.give_up.cancelled().await;
             };
-            tokio::select! {
+            let limit = tokio::select! {
                 biased;
                 result = &mut handler => return Some(result),
                 () = warn => return None,
-                () = sleep(limit) => {}
-            }
+                limit = self.timeout.elapsed() => limit,
+            };
             job.message.cancel();
             if job.message.is_cancellable() {
+                let wind_down = WIND_DOWN.min(self.timeout.margin().unwrap_or(WIND_DOWN));
                 job.line
                     .give_up
-                    .run_until_cancelled(timeout(WIND_DOWN, &mut handler))
+                    .run_until_cancelled(timeout(wind_down, &mut handler))
                     .await;
             }
             let text = format!("timed out after {}", format_duration(limit));
@@ -136,7 +136,7 @@ impl Pipeline {
         result.await
     }
 
-    fn fault(&self, job: &Job, error: BoxError) -> Fault {
+    pub(super) fn fault(&self, job: &Job, error: BoxError) -> Fault {
         // Classifiers and `Display` are the user's code too.
         let read = |error| {
             let error = job.message.context().classify(error);
@@ -154,20 +154,23 @@ impl Pipeline {
         std::panic::catch_unwind(AssertUnwindSafe(|| read(error)))
             .unwrap_or_else(|panic| read(panicked(panic)))
     }
-}
 
-impl Job {
     /// Awaits something that comes before the handler, unless the job should no longer start.
-    pub(super) async fn unless_stopped<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
+    pub(super) async fn unless_stopped<T>(
+        &self,
+        job: &Job,
+        wait: impl Future<Output = T>,
+    ) -> Option<T> {
         let mut wait = pin!(wait);
         if let Some(done) = poll_immediate(&mut wait).await {
             return Some(done);
         }
+        let _queued = self.progress.queued();
         let waited = Box::pin(async {
             tokio::select! {
                 biased;
-                () = self.line.stop.cancelled() => None,
-                () = self.lost() => None,
+                () = job.line.stop.cancelled() => None,
+                () = job.lost() => None,
                 done = wait => Some(done),
             }
         });

@@ -1,14 +1,16 @@
 //! One delivery, and the means to settle it.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use lapin::Acker;
 use lapin::options::{BasicAckOptions, BasicNackOptions};
 use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::Hold;
 use crate::verdict::Move;
 use crate::{Message, Outcome};
 
@@ -59,12 +61,19 @@ pub(crate) struct Job {
     pub(crate) source: Source,
     /// The move to make instead of running the handler.
     pub(super) triage: Option<Move>,
+    /// Keeps handlers from starting until that move is made.
+    pub(super) hold: Mutex<Option<Hold>>,
+    /// Whether they must not start even if the move is stuck.
+    pub(super) near_limit: bool,
+    pub(super) arrived: Instant,
     pub(super) line: Arc<Line>,
     pub(super) acker: Acker,
     pub(super) tag: u64,
     /// Whether the handler has been called.
     pub(super) ran: AtomicBool,
     pub(super) pardoned: AtomicBool,
+    /// Settling a delivery twice would close its channel.
+    pub(super) is_settled: AtomicBool,
 }
 
 impl Job {
@@ -98,6 +107,9 @@ impl Job {
     }
 
     async fn settle(&self, settlement: Settlement) -> bool {
+        if self.is_settled.swap(true, Ordering::Relaxed) {
+            return false;
+        }
         if let Some(batch) = &self.line.batch {
             return !self.acker.poisoned()
                 && batch.settlements.send((self.tag, settlement)).is_ok();

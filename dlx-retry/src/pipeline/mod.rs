@@ -1,50 +1,65 @@
 //! Takes a delivery from its arrival to its settlement. The layer and the worker both run on this.
 
 mod attempt;
+mod barrier;
 mod fetcher;
 mod job;
 mod mover;
 mod outage;
 mod pardons;
 mod pass;
+mod sending;
 mod side_queues;
+mod stall;
+mod timeout;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, poll_immediate};
 use lapin::message::Delivery;
 use tokio::sync::{Notify, SetOnce};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 use tower::util::BoxService;
 use tower::{BoxError, Service, ServiceExt};
 use tracing::{Instrument, Span, debug, warn};
 
 pub(crate) use self::attempt::Fault;
-use self::attempt::{Ending, unready};
+use self::attempt::{Ending, panicked, unready};
+pub(crate) use self::barrier::Hold;
 pub(crate) use self::fetcher::Fetcher;
 pub(crate) use self::job::{Batch, Job, Line, Settlement, Source};
 pub(crate) use self::outage::Outage;
 use self::pardons::Pardons;
 use self::pass::Turn;
 pub(crate) use self::pass::{Gate, Pass};
+use self::sending::Moves;
+use self::timeout::{AttemptTimeout, SLOW};
 use crate::amqp::Sender;
 use crate::context::Context;
 use crate::extract::Outbox;
 use crate::failure::{Wish, boxed};
-use crate::managed::{ManagedQueue, Trouble};
+use crate::managed::ManagedQueue;
 use crate::message::Delivered;
+use crate::progress::Progress;
 use crate::record::{Envelope, History};
 use crate::schedule::Holding;
 use crate::telemetry::{attempt_span, record_failure};
 use crate::verdict::{Case, Destination, IfStuck, Verdict};
 use crate::{Cause, Error, HandlerResult, Message, Outcome, Reason, lock};
 
+/// How long retries go by move after a nack was misrouted. The policy may be gone by then.
+const MISROUTING_KEPT: Duration = Duration::from_secs(600);
+
 pub(crate) type Inner = BoxService<Message, (), BoxError>;
 pub(crate) type ParkedHook =
     Arc<dyn Fn(Message, Cause) -> BoxFuture<'static, Result<(), BoxError>> + Send + Sync>;
+/// A job's result, or the panic that cut it short.
+type Settled = std::thread::Result<Result<Outcome, Error>>;
 pub(crate) type Observer = Arc<dyn Fn(&Message, Outcome, Option<&Fault>) + Send + Sync>;
 
 #[derive(Clone)]
@@ -54,7 +69,7 @@ pub(crate) struct Settings {
     /// Sees every outcome. The `testing` feature sets it.
     pub(crate) observer: Option<Observer>,
     pub(crate) outage_threshold: Option<usize>,
-    /// How many deliveries may wait for a stuck move before the rest are nacked.
+    /// Half of the prefetch, or a guess at it.
     pub(crate) stuck_limit: usize,
 }
 
@@ -77,15 +92,17 @@ pub(crate) struct Pipeline {
     pub(crate) broken: SetOnce<Error>,
     /// Wakes whoever would rather not wait for a stuck move.
     pub(crate) move_waits: Notify,
+    pub(crate) timeout: AttemptTimeout,
     settings: Settings,
     service: Arc<tokio::sync::Mutex<Inner>>,
     context: Arc<Context>,
     gate: Gate,
     pardons: Mutex<Pardons>,
-    timeout_millis: AtomicU64,
-    stuck: AtomicUsize,
-    move_trouble: Trouble,
-    park_to_trouble: Trouble,
+    progress: Arc<Progress>,
+    moves: Moves,
+    /// How many deliveries may wait for a stuck move before the rest take another way.
+    stuck_limit: AtomicUsize,
+    last_misrouting: Mutex<Option<Instant>>,
 }
 
 impl Pipeline {
@@ -97,7 +114,9 @@ impl Pipeline {
         gate: Gate,
     ) -> Self {
         // Its own channels, so that a handler's bad publish cannot fail a move.
-        context.outbox = Outbox::Broker(Sender::new(queue.publishing.clone()));
+        let sender = Box::new(Sender::new(queue.publishing.clone()));
+        let progress = Arc::new(Progress::default());
+        context.outbox = Outbox::Broker(sender, progress.clone());
         Self {
             outage: settings.outage_threshold.map(Outage::new),
             broken: SetOnce::new(),
@@ -105,10 +124,11 @@ impl Pipeline {
             service: Arc::new(service.into()),
             context: Arc::new(context),
             pardons: Mutex::default(),
-            timeout_millis: (queue.policy.timeout.as_millis() as u64).into(),
-            stuck: AtomicUsize::new(0),
-            move_trouble: Trouble::new(queue.name(), "moves go through again"),
-            park_to_trouble: Trouble::new(queue.name(), "the exchange takes parked messages again"),
+            timeout: AttemptTimeout::new(queue.name(), queue.policy.timeout),
+            moves: Moves::new(queue.name()),
+            stuck_limit: settings.stuck_limit.into(),
+            last_misrouting: Mutex::default(),
+            progress,
             queue,
             settings,
             gate,
@@ -122,12 +142,6 @@ impl Pipeline {
 
     pub(crate) fn is_paused(&self) -> bool {
         self.outage.as_ref().is_some_and(Outage::is_paused)
-    }
-
-    /// Gives `true` if that is shorter than the timeout so far.
-    pub(crate) fn limit_timeout(&self, limit: Duration) -> bool {
-        let millis = limit.as_millis().clamp(1, u64::MAX.into()) as u64;
-        self.timeout_millis.fetch_min(millis, Ordering::Relaxed) > millis
     }
 
     /// Reads a delivery's history, and decides whether it will run.
@@ -167,11 +181,15 @@ impl Pipeline {
             message,
             source,
             triage: None,
+            hold: Mutex::default(),
+            near_limit: false,
+            arrived: Instant::now(),
             line: line.clone(),
             acker,
             tag,
             ran: AtomicBool::new(false),
             pardoned: AtomicBool::new(false),
+            is_settled: AtomicBool::new(false),
         };
         job.triage = if source == Source::Forward {
             let reason = death.map_or(Reason::Unknown, |death| death.reason);
@@ -180,19 +198,62 @@ impl Pipeline {
                     .unchanged(Destination::ParkingLot(reason), IfStuck::Wait),
             )
         } else {
-            let worth_asking = redelivered && !lock(&self.pardons).is_empty();
-            let pardoned = worth_asking
-                .then(|| job.message.fingerprint())
-                .is_some_and(|print| lock(&self.pardons).claim(print));
-            self.case(&job).triage(pardoned)
+            let pardoned = redelivered && self.saw_the_interruption(&job);
+            let case = self.case(&job);
+            if case.nack_was_misrouted() {
+                self.note_misrouting();
+            }
+            let (triage, near_limit) =
+                (case.triage(pardoned), case.is_near_delivery_limit(pardoned));
+            if redelivered && triage.is_some() {
+                job.hold = Some(self.gate.barrier.hold()).into();
+                job.near_limit = near_limit;
+            }
+            triage
         };
         job
     }
 
+    /// Whether this process held the message when it was last interrupted, which then was no crash.
+    fn saw_the_interruption(&self, job: &Job) -> bool {
+        let (message, history) = (&job.message, job.message.history());
+        let timed_out = history.acquired_count > history.delivery_count
+            && self.timeout.note_redelivery(message, job.arrived);
+        let worth_asking = !lock(&self.pardons).is_empty();
+        let fingerprint = worth_asking.then(|| message.fingerprint());
+        fingerprint.is_some_and(|print| lock(&self.pardons).claim(print)) || timed_out
+    }
+
+    fn note_misrouting(&self) {
+        if lock(&self.last_misrouting)
+            .replace(Instant::now())
+            .is_none()
+        {
+            warn!(
+                queue = self.queue.name(),
+                "a nack didn't lead to its step, so retries go by move for now; \
+                 a `dead-letter-routing-key` policy on the queue does that"
+            );
+        }
+    }
+
     /// Settles the job. It fails only if the service is broken.
     pub(crate) async fn process(&self, job: Job, pass: Option<Pass>) -> Result<Outcome, Error> {
+        let _unsettled = self.progress.unsettled();
         let mut fault = None;
-        let outcome = self.settle(&job, pass, &mut fault).await;
+        let settled = {
+            let settling = AssertUnwindSafe(self.settle(&job, pass, &mut fault));
+            let mut settling = pin!(settling.catch_unwind());
+            // A job that is done at once needs no timer.
+            match poll_immediate(&mut settling).await {
+                Some(settled) => settled,
+                None => Box::pin(self.noting_slowness(&job, settling)).await,
+            }
+        };
+        let outcome = match settled {
+            Ok(outcome) => outcome,
+            Err(panic) => Ok(Box::pin(self.after_panic(&job, panicked(panic), &mut fault)).await),
+        };
         if outcome == Ok(Outcome::Abandoned) {
             self.pardon(&job);
         }
@@ -200,6 +261,41 @@ impl Pipeline {
             observe(&job.message, *outcome, fault.as_ref());
         }
         outcome
+    }
+
+    async fn noting_slowness(
+        &self,
+        job: &Job,
+        mut settling: impl Future<Output = Settled> + Unpin,
+    ) -> Settled {
+        tokio::select! {
+            biased;
+            settled = &mut settling => return settled,
+            () = sleep_until(job.arrived + SLOW) => {}
+        }
+        self.timeout.note_slow(&job.message, job.arrived);
+        let settled = settling.await;
+        let requeued = matches!(settled, Ok(Ok(Outcome::Requeued)));
+        self.timeout
+            .note_settled(&job.message, job.arrived, requeued);
+        settled
+    }
+
+    /// The user's code also runs where no call of ours is, as in the destructor of a handler that
+    /// timed out. The delivery must be settled all the same.
+    async fn after_panic(&self, job: &Job, panic: BoxError, noted: &mut Option<Fault>) -> Outcome {
+        if job.is_settled.load(Ordering::Relaxed) {
+            return Outcome::Abandoned;
+        }
+        job.message.cancel();
+        let failed = async {
+            let fault = noted.insert(self.fault(job, panic));
+            self.fail(job, fault, Turn::default()).await
+        };
+        match AssertUnwindSafe(failed).catch_unwind().await {
+            Ok(outcome) => outcome,
+            Err(_) => self.requeue(job).await,
+        }
     }
 
     /// The rare paths are boxed, which keeps the task for a success small.
@@ -214,34 +310,37 @@ impl Pipeline {
             pass.take_if(|pass| !matches!(pass, Pass::InLine(_)));
             // It holds off a suspect, whose crash would double the message, but never waits for one.
             let turn = Turn {
-                _shared: self.gate.try_read().ok(),
+                _shared: self.gate.lock.try_read().ok(),
                 _alone: None,
             };
-            if let Some(outcome) = Box::pin(self.make_move(job, plan, None, turn)).await {
+            let moved = Box::pin(self.make_move(job, plan, None, turn)).await;
+            let hold = lock(&job.hold).take();
+            if let Some(outcome) = moved {
+                if let Some(hold) = hold {
+                    // A crash before the broker has read the ack would double the message.
+                    let (queue, stop) = (self.queue.clone(), job.line.stop.clone());
+                    tokio::spawn(async move {
+                        stop.run_until_cancelled(queue.acks_read()).await;
+                        drop(hold);
+                    });
+                }
                 return Ok(outcome);
             }
         }
-        let admitted = job.unless_stopped(async {
-            let (slot, ticket) = match pass {
-                Some(Pass::Slot(slot)) => (Some(slot), None),
-                Some(Pass::InLine(line)) => (line.await, None),
-                Some(Pass::Ticket(ticket)) => (None, Some(ticket)),
-                Some(Pass::Alone(alone)) => {
-                    return (
-                        None,
-                        None,
-                        Turn {
-                            _shared: None,
-                            _alone: Some(alone),
-                        },
-                    );
-                }
-                None => (None, None),
-            };
-            let turn = Turn {
-                _shared: Some(self.gate.read().await),
-                _alone: None,
-            };
+        let admitted = self.unless_stopped(job, async {
+            let mut turn = Turn::default();
+            let (mut slot, mut ticket) = (None, None);
+            match pass {
+                Some(Pass::Slot(taken)) => slot = Some(taken),
+                Some(Pass::InLine(line)) => slot = line.await,
+                Some(Pass::Ticket(taken)) => ticket = Some(taken),
+                Some(Pass::Alone(alone)) => turn._alone = Some(alone),
+                None => {}
+            }
+            if turn._alone.is_none() {
+                turn._shared = Some(self.gate.lock.read().await);
+            }
+            self.gate.barrier.lifted().await;
             (slot, ticket, turn)
         });
         let Some((slot, ticket, turn)) = admitted
@@ -298,12 +397,17 @@ impl Pipeline {
         if job.is_lost() {
             return Outcome::Abandoned;
         }
+        if self.timeout.was_taken_back(message, job.arrived) {
+            return job.settled(Settlement::Requeue, Outcome::Abandoned).await;
+        }
 
         let mut case = self.case(job);
         let mut verdict = case.judge(wish, SystemTime::now(), fastrand::usize(..));
+        let misrouted =
+            lock(&self.last_misrouting).is_some_and(|at| at.elapsed() < MISROUTING_KEPT);
         if self.outage_excuses(job, wish) {
             verdict = Verdict::Move(case.to_the_back());
-        } else if matches!(verdict, Verdict::Nack(_)) && !self.may_nack(job).await {
+        } else if matches!(verdict, Verdict::Nack(_)) && (misrouted || !self.may_nack(job).await) {
             case.abilities.ladder = false;
             verdict = case.judge(wish, SystemTime::now(), 0);
         }

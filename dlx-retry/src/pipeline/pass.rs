@@ -9,9 +9,15 @@ use tokio::sync::{
 };
 
 use super::Job;
+use super::barrier::Barrier;
 
-/// Handlers hold it shared, and a suspect holds it alone. A worker has one for all its consumers.
-pub(crate) type Gate = Arc<RwLock<()>>;
+/// A worker has one for all its consumers, since a crash in one interrupts them all.
+#[derive(Clone, Default)]
+pub(crate) struct Gate {
+    /// Handlers hold it shared, and a suspect holds it alone.
+    pub(super) lock: Arc<RwLock<()>>,
+    pub(crate) barrier: Arc<Barrier>,
+}
 
 /// A hold on the gate.
 #[derive(Default)]

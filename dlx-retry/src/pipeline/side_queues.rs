@@ -136,7 +136,7 @@ impl Pipeline {
             && self.queue.owns(SideQueue::Suspects)
             && fetcher.depth(suspects).await? > 0
         {
-            let waiting = timeout(patience, self.gate.clone().write_owned());
+            let waiting = timeout(patience, self.gate.lock.clone().write_owned());
             let Some(Ok(alone)) = fetcher.line.stop.run_until_cancelled(waiting).await else {
                 return Ok(false);
             };

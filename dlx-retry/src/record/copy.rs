@@ -33,6 +33,8 @@ pub(crate) struct Stamp<'a> {
 pub(crate) struct Parked<'a> {
     pub(crate) id: u64,
     pub(crate) cause: &'a Cause,
+    /// The cause's kind, or the one that an earlier copy recorded.
+    pub(crate) kind: Option<&'a str>,
     pub(crate) time: SystemTime,
     pub(crate) handler: &'a str,
     pub(crate) host: &'a str,
@@ -145,7 +147,7 @@ impl Stamp<'_> {
             add(headers::LAST_FAILURE, from_time(parked.time));
             add(headers::HANDLER, from_text(printable(parked.handler, 255)));
             add(headers::HOST, from_text(printable(parked.host, 255)));
-            if let Some(kind) = parked.cause.kind {
+            if let Some(kind) = parked.kind {
                 add(headers::KIND, from_text(printable(kind, 255)));
             }
         }

@@ -50,6 +50,10 @@ impl Death {
         entries(properties).filter_map(Self::read).collect()
     }
 
+    pub(crate) fn latest(properties: &BasicProperties) -> Option<Self> {
+        Self::read(entries(properties).next()?)
+    }
+
     /// The latest entry of this queue that has this reason, or any if `None`.
     pub(crate) fn find(
         properties: &BasicProperties,

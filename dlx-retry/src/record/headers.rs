@@ -35,6 +35,10 @@ pub(crate) const UNREADABLE_ROUTE: &str = "x-unreadable-route";
 
 pub(crate) const DEATH: &str = "x-death";
 pub(crate) const DELIVERY_COUNT: &str = "x-delivery-count";
+/// From RabbitMQ 4.3. Unlike the delivery count, a nack and a consumer timeout raise it too.
+pub(crate) const ACQUIRED_COUNT: &str = "x-acquired-count";
+/// Written by the federation plugin: a table for each hop.
+pub(crate) const RECEIVED_FROM: &str = "x-received-from";
 
 /// Written by the broker when it dead-letters.
 pub(crate) fn is_death(name: &str) -> bool {
@@ -43,7 +47,7 @@ pub(crate) fn is_death(name: &str) -> bool {
 
 /// Written by a quorum queue when it delivers.
 pub(crate) fn is_delivery_count(name: &str) -> bool {
-    name == DELIVERY_COUNT || name == "x-acquired-count"
+    name == DELIVERY_COUNT || name == ACQUIRED_COUNT
 }
 
 /// Would be routed on, counted or believed if a copy carried it under its own name.

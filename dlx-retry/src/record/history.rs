@@ -1,6 +1,6 @@
 //! From a delivery's headers to what has happened to the message so far.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use lapin::BasicProperties;
 use lapin::types::AMQPValue;
@@ -8,7 +8,7 @@ use lapin::types::AMQPValue;
 use super::Death;
 use super::headers::{self, as_count, as_text};
 use crate::Reason;
-use crate::topology::Names;
+use crate::topology::{Names, Role};
 
 /// A delivery without its body.
 #[derive(Clone, Copy, Debug)]
@@ -43,12 +43,22 @@ pub(crate) struct History {
     pub(crate) redelivered: bool,
     /// The broker's count, which means something only on a redelivery.
     pub(crate) delivery_count: u32,
+    /// The same with requeues and consumer timeouts, which RabbitMQ 4.3 counts apart.
+    pub(crate) acquired_count: u32,
     /// Interruptions that the last move wrote down.
     pub(crate) noted_interruptions: u32,
     /// Whether it has headers that would be misread after a nack. A move rewrites them.
     pub(crate) needs_rewrite: bool,
     /// Whether part of it had to be replaced before lapin could parse it.
     pub(crate) unreadable: bool,
+    /// Set if the parking lot had no room for it, and it has waited in a holding queue instead.
+    pub(crate) to_be_parked: Option<Reason>,
+    /// Whether federation brought it from another site's retry exchanges.
+    pub(crate) federated: bool,
+    /// Whether its one nack left the work queue with another routing key than it had.
+    pub(crate) key_replaced: bool,
+    /// The first step's delay, if nacks have taken it there more than once, and lastly.
+    pub(crate) first_step_repeated: Option<Duration>,
     /// Whether the death headers are from this queue's ladder, not from before it.
     pub(crate) died_here: bool,
     /// The publisher's exchange and routing key, where they aren't the delivery's.
@@ -76,6 +86,13 @@ impl History {
         history.unreadable = headers::get(properties, headers::UNREADABLE).is_some();
         if redelivered {
             history.delivery_count = count(properties, headers::DELIVERY_COUNT).unwrap_or(0);
+            history.acquired_count = count(properties, headers::ACQUIRED_COUNT).unwrap_or(0);
+        }
+        if history.arrival != Arrival::Fresh {
+            history.federated = is_federated(names, properties);
+        }
+        if exchange == names.returns || exchange == names.dead_letters {
+            history.to_be_parked = headers::text(properties, headers::REASON).map(Reason::named);
         }
         history
     }
@@ -120,6 +137,17 @@ impl History {
         let nacks = Death::find(properties, &names.work, Some(Reason::Rejected));
         let trips = nacks.as_ref().map_or(0, |death| death.count);
         let moved = count(properties, headers::ATTEMPTS);
+        let holding = (trips > 0 && arrival == Arrival::Returned)
+            .then(|| Death::latest(properties))
+            .flatten()
+            .and_then(|death| Some((Role::of(&names.work, &death.queue)?, death)));
+        let (key_replaced, first_step_repeated) = match (holding, &nacks) {
+            (Some((Role::Step(step, delay), waited)), Some(nacked)) => (
+                trips == 1 && waited.routing_keys.first() != nacked.routing_keys.first(),
+                (step == 1 && trips > 1 && waited.count > 1).then_some(delay),
+            ),
+            _ => (false, None),
+        };
         // A count that cannot be read would never grow.
         let unreadable = (moved.is_none() && headers::get(properties, headers::ATTEMPTS).is_some())
             || (moved.unwrap_or(0) == 0
@@ -133,6 +161,8 @@ impl History {
                 .or(nacks.as_ref().and_then(|death| death.time)),
             noted_interruptions: count(properties, headers::INTERRUPTIONS).unwrap_or(0),
             needs_rewrite: unreadable,
+            key_replaced,
+            first_step_repeated,
             died_here: true,
             route: noted_route(properties).or_else(|| nacks.as_ref().map(route_of)),
             expiration: nacks.and_then(|death| death.original_expiration),
@@ -173,6 +203,22 @@ impl History {
 
 fn count(properties: &BasicProperties, name: &str) -> Option<u32> {
     as_count(headers::get(properties, name)?)
+}
+
+/// A message that is federated through the user's own exchanges has this header too, and is real.
+fn is_federated(names: &Names, properties: &BasicProperties) -> bool {
+    let hops = headers::get(properties, headers::RECEIVED_FROM).and_then(AMQPValue::as_array);
+    let mut exchanges = hops
+        .into_iter()
+        .flatten()
+        .filter_map(|hop| as_text(headers::field(hop.as_field_table()?, "exchange")?));
+    exchanges.any(|exchange| {
+        let fingerprint = exchange.rsplit('.').next().unwrap_or_default();
+        let fixed = [&names.moves, &names.dead_letters, &names.returns];
+        fixed.iter().any(|name| *name == exchange)
+            || (fingerprint.len() == 8
+                && (exchange == names.steps(fingerprint) || exchange == names.first(fingerprint)))
+    })
 }
 
 fn noted_route(properties: &BasicProperties) -> Option<(String, String)> {

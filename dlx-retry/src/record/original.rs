@@ -99,6 +99,8 @@ pub(crate) fn original_properties(
     let added = |name: &str| {
         headers::is_delivery_count(name)
             || name == headers::UNREADABLE
+            // Without this, a replay would be taken for another site's retry again.
+            || (history.federated && name == headers::RECEIVED_FROM)
             || (history.died_here && headers::is_death(name))
             || (ours && name.starts_with(headers::PREFIX))
     };

@@ -64,6 +64,11 @@ impl Metrics {
         self.0.gauge("dlx_retry_stuck_moves", deliveries as f64);
     }
 
+    pub(crate) fn stalled(&self, stalled: bool) {
+        self.0
+            .gauge("dlx_retry_stalled", f64::from(u8::from(stalled)));
+    }
+
     pub(crate) fn paused(&self, paused: bool) {
         self.0
             .gauge("dlx_retry_paused", f64::from(u8::from(paused)));

@@ -3,18 +3,18 @@
 #[cfg(test)]
 mod tests;
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use crate::failure::Wish;
 use crate::record::{Arrival, History};
-use crate::schedule::{Holding, Schedule};
+use crate::schedule::{Holding, Schedule, step_key};
 use crate::topology::DELIVERY_LIMIT;
 use crate::{Policy, Reason};
 
 /// After this many interruptions a message runs alone. One is any dropped connection.
 const SUSPICION: u32 = 2;
-/// Well short of 20, which is a quorum queue's default delivery limit.
-const SPARE_DELIVERIES: u32 = 3;
+/// How long a message that the parking lot refused waits for its next try.
+const PARKING_RETRY: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
@@ -92,6 +92,12 @@ impl Case<'_> {
                 self.unchanged(Destination::ParkingLot(Reason::Unreadable), IfStuck::Wait),
             );
         }
+        if self.history.federated && arrival != Arrival::Resubmitted {
+            return Some(self.park(Reason::Federated, failures));
+        }
+        if let Some(reason) = self.history.to_be_parked {
+            return Some(self.park(reason, failures.saturating_sub(self.history.trips)));
+        }
         if failures > self.policy.retry_limit() {
             return Some(self.park(Reason::Exhausted, failures));
         }
@@ -99,34 +105,89 @@ impl Case<'_> {
             let holding = self.schedule.holding(failures, 0);
             return Some(self.unchanged(Destination::Holding(holding), IfStuck::Wait));
         }
+        if failures > 1 && self.nack_was_misrouted() && self.routing_key == step_key(2) {
+            // It has waited only the first step's delay.
+            let holding = self.schedule.holding(failures, 0);
+            return Some(self.unchanged(Destination::Holding(holding), IfStuck::Run));
+        }
         if !redelivered {
             return None;
         }
-        let counted = self.history.counted_interruptions();
-        if pardoned {
-            // Clear the count before someone who doesn't know better reads it.
-            let incriminating = self.on_trial || counted >= SUSPICION;
-            return incriminating.then(|| self.unchanged(Destination::WorkQueue, IfStuck::Run));
-        }
-        if self.on_trial {
-            let crash = Destination::ParkingLot(Reason::Crash);
-            return (counted >= self.policy.crashes).then(|| self.unchanged(crash, IfStuck::Wait));
-        }
+        let (counted, noted) = (self.interruptions(), self.history.noted_interruptions);
         let counts = self.abilities.counts_deliveries;
-        let interruptions = counted
-            .max(u32::from(!counts))
-            .saturating_add(self.history.noted_interruptions);
-        if interruptions >= SUSPICION {
-            Some(self.unchanged(Destination::Suspects, IfStuck::Wait))
-        } else if counts {
-            None
-        } else {
-            // This queue may keep no count, or delete the message at its own limit. So we count.
-            Some(Move {
-                interruptions,
-                ..self.unchanged(Destination::WorkQueue, IfStuck::Run)
-            })
+        let with_count = |to, interruptions, if_stuck| Move {
+            interruptions,
+            ..self.unchanged(to, if_stuck)
+        };
+        if pardoned {
+            // Clear the count before someone who doesn't know better reads it, or it reaches a
+            // delivery limit that we cannot see.
+            let marked = self.on_trial || counted >= if counts { SUSPICION } else { 1 };
+            let noted = if self.on_trial { 0 } else { noted };
+            return marked.then(|| with_count(Destination::WorkQueue, noted, IfStuck::Run));
         }
+        // A policy can give the suspects queue a delivery limit too, so its count goes in a header.
+        let interruptions = counted
+            .max(u32::from(!counts && !self.on_trial))
+            .saturating_add(noted);
+        Some(match self.on_trial {
+            true if interruptions >= self.policy.crashes => {
+                self.unchanged(Destination::ParkingLot(Reason::Crash), IfStuck::Wait)
+            }
+            true if counted == 0 => return None,
+            true => with_count(Destination::Suspects, interruptions, IfStuck::Wait),
+            false if interruptions >= SUSPICION => {
+                self.unchanged(Destination::Suspects, IfStuck::Wait)
+            }
+            false if counts => return None,
+            // This queue may keep no count, or delete the message at its own limit. So we count.
+            false => with_count(Destination::WorkQueue, interruptions, IfStuck::Run),
+        })
+    }
+
+    /// How often the message has been interrupted since its last move, by the broker's count.
+    pub(crate) fn interruptions(&self) -> u32 {
+        let counted = self.history.counted_interruptions();
+        // A requeue or a timeout is no crash, but must end all the same if it keeps happening.
+        match self.on_trial {
+            true => counted,
+            false => counted.max(self.history.acquired_count),
+        }
+    }
+
+    /// Whether processes keep ending while they hold it, on a queue that may delete it at its limit.
+    pub(crate) fn is_near_delivery_limit(&self, pardoned: bool) -> bool {
+        let may_delete = self.on_trial || !self.abilities.counts_deliveries;
+        may_delete && !pardoned && self.history.delivery_count >= SUSPICION
+    }
+
+    /// Whether its last nack was routed by another key than its own, as a `dead-letter-routing-key`
+    /// policy does. The ladder then leads every nack to the first step.
+    pub(crate) fn nack_was_misrouted(&self) -> bool {
+        let first = self.schedule.holding(1, 0).delay;
+        self.history.key_replaced
+            || (self.schedule.steps().len() > 1 && self.history.first_step_repeated == Some(first))
+    }
+
+    /// The holding queues in which a copy may wait while `to` won't take it, the best first.
+    pub(crate) fn detours(&self, to: Destination) -> Vec<Holding> {
+        let mut holdings: Vec<_> = self.schedule.holdings().collect();
+        holdings.sort_by_key(|holding| holding.delay);
+        let candidates: Vec<_> = match to {
+            // Late, but never early.
+            Destination::Holding(wanted) => {
+                holdings.retain(|other| other.delay >= wanted.delay && *other != wanted);
+                holdings
+            }
+            Destination::WorkQueue => holdings,
+            // It comes back through the work queue, again and again, so that must drop nothing.
+            Destination::ParkingLot(_) if self.abilities.counts_deliveries => {
+                let retry = self.schedule.holding_for(self.policy.scaled(PARKING_RETRY));
+                retry.into_iter().chain(holdings.pop()).collect()
+            }
+            Destination::ParkingLot(_) | Destination::Suspects => Vec::new(),
+        };
+        candidates.into_iter().take(3).collect()
     }
 
     /// The verdict on a failed attempt. `roll` is any random number.
@@ -163,15 +224,15 @@ impl Case<'_> {
     /// How to give back a delivery at no cost: `None` if the broker's own requeue leaves no mark
     /// that matters, which keeps its place in the queue.
     pub(crate) fn hand_back(&self) -> Option<Move> {
-        let unmarked = self.abilities.counts_deliveries
-            && !self.on_trial
-            && self.history.counted_interruptions() == 0;
+        let unmarked =
+            self.abilities.counts_deliveries && !self.on_trial && self.interruptions() == 0;
         (!unmarked).then(|| self.to_the_back())
     }
 
     pub(crate) fn to_the_back(self) -> Move {
         // Each requeue is a delivery, and at its limit the broker parks or deletes the message.
-        let spare = self.history.delivery_count < SPARE_DELIVERIES;
+        // A policy can make that limit as low as one.
+        let spare = self.history.delivery_count == 0;
         self.unchanged(
             Destination::WorkQueue,
             if spare {
@@ -191,7 +252,7 @@ impl Case<'_> {
         }
     }
 
-    fn postpone(&self, delay: std::time::Duration, now: SystemTime) -> Move {
+    fn postpone(&self, delay: Duration, now: SystemTime) -> Move {
         let age = self
             .history
             .first_failure

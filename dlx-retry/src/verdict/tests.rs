@@ -47,7 +47,10 @@ fn what_an_interrupted_message_does_next() {
         (theirs, false, 0, 0, false, Some((back, 1))),
         (theirs, false, 0, 1, false, Some((suspects, 0))),
         (theirs, false, 0, 1, true, None),
-        (OURS, true, 2, 0, false, None),
+        (theirs, false, 1, 1, true, Some((back, 1))),
+        (OURS, true, 1, 0, false, Some((suspects, 1))),
+        (OURS, true, 1, 1, false, Some((suspects, 2))),
+        (OURS, true, 1, 2, false, Some((crash, 0))),
         (OURS, true, 3, 0, false, Some((crash, 0))),
         (OURS, true, 3, 0, true, Some((back, 0))),
     ] {

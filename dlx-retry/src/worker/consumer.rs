@@ -157,9 +157,10 @@ impl<S> Consumer<S> {
 
     /// Stops consuming once this many different messages, at least 2, have failed in a row.
     ///
-    /// While paused it holds no deliveries. It tries a few messages after 1 s, and at doubling
-    /// intervals up to 30 s, and resumes when one succeeds. Those tries cost no retries. The
-    /// failures before the pause do, so give the policy at least one retry.
+    /// While paused it stays subscribed and holds one delivery, so that the broker doesn't delete
+    /// the queue as unused. It tries a few messages after 1 s, and at doubling intervals up to 30 s,
+    /// and resumes when one succeeds. Those tries cost no retries. The failures before the pause do,
+    /// so give the policy at least one retry.
     pub fn pause_on_outage(mut self, failures: usize) -> Self {
         self.plan.settings.outage_threshold = Some(failures);
         self

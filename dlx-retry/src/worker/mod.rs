@@ -2,11 +2,11 @@
 
 mod batching;
 mod consumer;
-mod health;
 mod probe;
 mod session;
 mod settler;
 mod signals;
+mod subscription;
 mod supervisor;
 
 use std::fmt;
@@ -21,11 +21,10 @@ use tracing::{Instrument, info};
 
 pub(crate) use self::batching::Batching;
 pub use self::consumer::Consumer;
-use self::health::Board;
-pub use self::health::{Health, Status};
 use self::signals::Signals;
 use self::supervisor::Supervisor;
 use crate::amqp::AddressSource;
+use crate::health::{Health, HealthSender, Status};
 use crate::managed::Access;
 use crate::pipeline::{Gate, Inner, Line};
 use crate::{Address, Error, ErrorKind, Message};
@@ -52,7 +51,7 @@ pub struct Worker {
     access: Access,
     consumers: Vec<Consumer<Inner>>,
     grace: Duration,
-    board: Board,
+    health: HealthSender,
 }
 
 impl Worker {
@@ -91,7 +90,7 @@ impl Worker {
             access: Access::new(source),
             consumers: Vec::new(),
             grace: Duration::from_secs(25),
-            board: Board::default(),
+            health: HealthSender::default(),
         }
     }
 
@@ -100,7 +99,8 @@ impl Worker {
     where
         S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
     {
-        self.board.set(consumer.plan.queue.name(), Status::Starting);
+        self.health
+            .set(consumer.plan.queue.name(), Status::Starting);
         self.consumers.push(consumer.erased());
         self
     }
@@ -133,7 +133,7 @@ impl Worker {
 
     /// A handle for liveness and readiness checks.
     pub fn health(&self) -> Health {
-        self.board.health()
+        self.health.health()
     }
 
     /// Runs until SIGINT or SIGTERM, and then drains. A second signal cuts the grace short.
@@ -232,7 +232,7 @@ impl Worker {
                 self.access.clone(),
                 gate.clone(),
                 line.clone(),
-                self.board.clone(),
+                self.health.clone(),
             )?);
         }
         Ok(supervisors)

@@ -1,20 +1,32 @@
-//! Waits out an outage, holding no deliveries, and tries a few messages now and then.
+//! Waits out an outage, and tries a few messages now and then.
+//!
+//! The broker deletes an auto-delete queue when its last consumer leaves, and an expiring one soon
+//! after. We cannot see whether a queue is either. So a paused consumer stays subscribed, with a
+//! prefetch of one, and the delivery that it holds is its next try.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::sleep;
+use futures_util::StreamExt;
+use lapin::message::Delivery;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{Instrument, info, warn};
 
+use super::subscription::Subscription;
 use super::supervisor::Supervisor;
-use crate::pipeline::{Fetcher, Outage, Source};
+use crate::amqp::pause_after;
+use crate::pipeline::{Fetcher, Outage, Pass, Source};
 use crate::{Error, Outcome, Status};
 
 const FIRST_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// How long a try waits for its delivery.
+const DELIVERY_WAIT: Duration = Duration::from_secs(1);
 
 impl Supervisor {
-    /// Returns when the consumer should consume again, or the worker is shutting down.
-    pub(super) async fn wait_out(&self, outage: &Outage) {
+    /// Returns when the consumer should consume again, or the worker is shutting down. `narrow` is
+    /// the subscription for the pause, which the caller ends once it has another.
+    pub(super) async fn wait_out(&self, outage: &Outage, narrow: &mut Option<Subscription>) {
         let queue = &self.pipeline.queue;
         self.set(Status::Paused);
         queue.metrics.paused(true);
@@ -23,36 +35,83 @@ impl Supervisor {
             failures = outage.threshold,
             "paused: different messages failed in a row"
         );
-        let mut fetcher = Fetcher::new(&self.pipeline, &self.line);
-        let mut last_tried = None;
-        let mut wait = FIRST_WAIT;
-        while self
-            .line
-            .stop
-            .run_until_cancelled(sleep(queue.policy.scaled(wait)))
-            .await
-            .is_some()
-        {
-            match self.probe(outage, &mut fetcher, &mut last_tried).await {
-                Ok(Some(reason)) => {
-                    info!(queue = queue.name(), reason, "resumed");
-                    break;
-                }
-                Ok(None) => self.trouble.over(),
-                Err(error) if error.is_transient() => self.trouble.report("cannot probe", &error),
-                Err(error) => {
-                    info!(
-                        queue = queue.name(),
-                        error = error.message(),
-                        "resumed, to probe by consuming"
-                    );
-                    break;
-                }
-            }
-            wait = LONGEST_WAIT.min(wait * 2);
+        let probing = self.probe_until_over(outage, narrow);
+        match self.line.stop.run_until_cancelled(probing).await {
+            Some(Ok(reason)) => info!(queue = queue.name(), reason, "resumed"),
+            Some(Err(error)) => info!(
+                queue = queue.name(),
+                error = error.message(),
+                "resumed, to probe by consuming"
+            ),
+            None => {}
         }
         outage.resume();
         queue.metrics.paused(false);
+    }
+
+    pub(super) async fn subscribe_narrowly(&self) -> Result<Subscription, Error> {
+        let queue = &self.pipeline.queue;
+        Subscription::open(queue.control.connection().await?, queue.name(), 1).await
+    }
+
+    /// Cancels the subscription, and treats what it still holds like any other delivery.
+    pub(super) async fn end(&self, mut narrow: Subscription) {
+        for delivery in narrow.cancel(&self.line.give_up).await {
+            let pipeline = self.pipeline.clone();
+            let job = pipeline.admit(delivery, Source::WorkQueue, &self.line);
+            let pass = Some(Pass::for_slot(&self.slots, &job));
+            let channel = narrow.channel.clone();
+            let processed = async move {
+                drop(pipeline.process(job, pass).await);
+                // The last handle closes the channel.
+                drop(channel);
+            };
+            self.jobs.spawn(processed.in_current_span());
+        }
+    }
+
+    /// Gives the reason to resume.
+    async fn probe_until_over(
+        &self,
+        outage: &Outage,
+        narrow: &mut Option<Subscription>,
+    ) -> Result<&'static str, Error> {
+        let policy = &self.pipeline.queue.policy;
+        let mut fetcher = Fetcher::new(&self.pipeline, &self.line);
+        let (mut last_tried, mut wait, mut failures) = (None, FIRST_WAIT, 0);
+        let mut next_try = Instant::now() + policy.scaled(wait);
+        loop {
+            let round = async {
+                let subscription = match narrow {
+                    Some(subscription) => subscription,
+                    None => narrow.insert(self.subscribe_narrowly().await?),
+                };
+                tokio::select! {
+                    () = sleep_until(next_try) => {}
+                    error = subscription.connection.lost() => return Err(error),
+                }
+                self.probe(outage, subscription, &mut fetcher, &mut last_tried)
+                    .await
+            };
+            match round.await {
+                Ok(Some(reason)) => return Ok(reason),
+                Ok(None) => {
+                    self.trouble.over();
+                    (wait, failures) = (LONGEST_WAIT.min(wait * 2), 0);
+                    next_try = Instant::now() + policy.scaled(wait);
+                }
+                Err(error) if error.is_transient() => {
+                    self.trouble.report("cannot probe", &error);
+                    if let Some(broken) = narrow.take() {
+                        self.end(broken).await;
+                    }
+                    sleep(pause_after(failures)).await;
+                    // What it held now has a delivery count, which only a try clears.
+                    (next_try, failures) = (Instant::now(), failures + 1);
+                }
+                Err(error) => return Err(error),
+            }
+        }
     }
 
     /// Gives the reason to resume, if there is one.
@@ -61,41 +120,59 @@ impl Supervisor {
     async fn probe(
         &self,
         outage: &Outage,
+        subscription: &mut Subscription,
         fetcher: &mut Fetcher<'_>,
         last_tried: &mut Option<u64>,
     ) -> Result<Option<&'static str>, Error> {
-        let queue = self.pipeline.queue.name();
-        let depth = fetcher.depth(queue).await? as usize;
-        if depth == 0 {
-            return Ok((!self.line.stop.is_cancelled()).then_some("the queue is empty"));
-        }
-        for _ in 0..depth.min(outage.threshold) {
-            let Some(delivery) = fetcher.consume_one(queue).await? else {
-                return Ok(
-                    (!self.line.stop.is_cancelled()).then_some("another worker has the messages")
-                );
+        let behind = fetcher.depth(self.pipeline.queue.name()).await? as usize;
+        for _ in 0..outage.threshold.min(behind + 1) {
+            let Ok(next) = timeout(DELIVERY_WAIT, subscription.deliveries.next()).await else {
+                return Ok(Some(match behind {
+                    0 => "the queue is empty",
+                    _ => "another worker has the messages",
+                }));
             };
-            let mut job =
-                self.pipeline
-                    .admit(delivery, Source::Probe { charged: false }, &self.line);
-            let fingerprint = job.message.fingerprint();
-            // One message that keeps failing by itself is a bad message, and spends its retries.
-            let charged = last_tried.replace(fingerprint) == Some(fingerprint) && depth == 1;
-            job.source = Source::Probe { charged };
-
-            // Its move may wait for an alarm that only our consuming can clear, so we go on without it.
-            let move_waits = self.pipeline.move_waits.notified();
-            let pipeline = self.pipeline.clone();
-            let tried = self
-                .jobs
-                .spawn(async move { pipeline.process(job, None).await }.in_current_span());
-            tokio::select! {
-                outcome = tried => if matches!(outcome, Ok(Ok(Outcome::Handled))) {
-                    return Ok(Some("a message succeeded"));
-                },
-                () = move_waits => break,
+            let delivery = subscription.delivered(next).await?;
+            match self
+                .try_one(delivery, subscription, behind == 0, last_tried)
+                .await
+            {
+                Some(Outcome::Handled) => return Ok(Some("a message succeeded")),
+                Some(_) => {}
+                None => {
+                    let wider = self.subscribe_narrowly().await?;
+                    self.end(std::mem::replace(subscription, wider)).await;
+                    break;
+                }
             }
         }
         Ok(None)
+    }
+
+    /// Gives `None` if its move is stuck. That may wait for an alarm that only our consuming can
+    /// clear, so we go on without it.
+    async fn try_one(
+        &self,
+        delivery: Delivery,
+        subscription: &Subscription,
+        alone: bool,
+        last_tried: &mut Option<u64>,
+    ) -> Option<Outcome> {
+        let pipeline = Arc::clone(&self.pipeline);
+        let mut job = pipeline.admit(delivery, Source::Probe { charged: false }, &self.line);
+        let fingerprint = job.message.fingerprint();
+        // One message that keeps failing by itself is a bad message, and spends its retries.
+        let charged = last_tried.replace(fingerprint) == Some(fingerprint) && alone;
+        job.source = Source::Probe { charged };
+
+        let move_waits = self.pipeline.move_waits.notified();
+        let channel = subscription.channel.clone();
+        let processed = async move { (pipeline.process(job, None).await, channel).0 };
+        tokio::select! {
+            outcome = self.jobs.spawn(processed.in_current_span()) => {
+                Some(outcome.ok().and_then(Result::ok).unwrap_or(Outcome::Abandoned))
+            }
+            () = move_waits => None,
+        }
     }
 }

@@ -6,9 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use lapin::Channel;
 use lapin::message::Delivery;
-use lapin::types::FieldTable;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::DropGuard;
@@ -16,6 +14,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tracing::Instrument;
 
 use super::settler::settle_all;
+use super::subscription::{Subscription, timed_out};
 use super::supervisor::Supervisor;
 use crate::amqp::{Connection, short};
 use crate::managed::Declarer;
@@ -25,10 +24,14 @@ use crate::{Error, ErrorKind, Status};
 
 /// How often the broker is asked whether it still knows of any consumer.
 const WATCHDOG: Duration = Duration::from_secs(4);
-/// A quorum queue also says "none" when it takes over 250 ms to answer.
+/// The broker reports no consumers for a quorum queue that takes longer than this to answer.
+const BROKERS_PATIENCE: Duration = Duration::from_millis(250);
+/// So one such report proves nothing.
 const MISSES: u32 = 4;
-/// How long a shutdown waits for each of the broker's replies.
-const GOODBYE: Duration = Duration::from_secs(1);
+/// Redeliveries come first, and with none by now the queue has none.
+const FIRST_DELIVERIES: Duration = Duration::from_millis(250);
+/// How long a shutdown waits for a quorum queue to apply the last acks.
+const ACKS_PATIENCE: Duration = Duration::from_secs(10);
 /// Past this many acks in flight to a quorum queue, the broker's channel keeps the rest to send
 /// later, and drops them if it is closed first.
 const BROKERS_ACK_WINDOW: u16 = 32;
@@ -38,9 +41,8 @@ const BURST: usize = 256;
 /// Dropping it tells its jobs that the channel is lost, and closes that.
 pub(super) struct Session<'a> {
     supervisor: &'a Supervisor,
-    connection: Arc<Connection>,
-    channel: Channel,
-    deliveries: lapin::Consumer,
+    subscription: Subscription,
+    began: Instant,
     line: Arc<Line>,
     jobs: TaskTracker,
     /// Set by each delivery, and cleared by the watchdog.
@@ -58,23 +60,9 @@ impl<'a> Session<'a> {
         if !queue.abilities().counts_deliveries {
             queue.moves.prepare(&queue.topology.names.moves).await;
         }
-        let channel = connection.channel().await?;
-        let subscribed = connection.request(async {
-            channel
-                .basic_qos(supervisor.prefetch, Default::default())
-                .await?;
-            channel
-                .basic_consume(
-                    short(queue.name()),
-                    short(""),
-                    Default::default(),
-                    FieldTable::default(),
-                )
-                .await
-        });
-        let deliveries = subscribed
-            .await
-            .map_err(|error| error.context("cannot consume"))?;
+        let began = Instant::now();
+        let subscription =
+            Subscription::open(connection, queue.name(), supervisor.prefetch).await?;
         // From here on, deleting the queue cancels us. Before, it could have been swapped unseen.
         if queue.abilities().ladder && !queue.unchanged_since(Instant::now()).await {
             return Err(Error::new(
@@ -95,50 +83,64 @@ impl<'a> Session<'a> {
                 batch: Some(batch),
                 ..Line::default()
             }),
-            settler: AbortOnDropHandle::new(tokio::spawn(settle_all(channel.clone(), to_settle))),
+            settler: AbortOnDropHandle::new(tokio::spawn(settle_all(
+                subscription.channel.clone(),
+                to_settle,
+            ))),
             jobs: TaskTracker::new(),
             delivered: Arc::default(),
             supervisor,
-            connection,
-            channel,
-            deliveries,
+            subscription,
+            began,
         })
     }
 
-    /// `Ok` once it has drained, for a shutdown or a pause.
-    pub(super) async fn run(mut self) -> Result<(), Error> {
-        let result = self.consume_and_drain().await;
+    /// `Ok` once it has drained, for a shutdown or a pause. For a pause, it first fills `narrow`.
+    pub(super) async fn run(mut self, narrow: &mut Option<Subscription>) -> Result<(), Error> {
+        let result = self.consume_and_drain(narrow).await;
         // Handlers that outlive their channel are still waited for at shutdown.
         self.jobs.close();
         let jobs = self.jobs.clone();
         self.supervisor.jobs.spawn(async move { jobs.wait().await });
-        result?;
+        let consumers_before = result?;
 
         // The settler ends once it has written what the last job sent.
         let Self {
             supervisor,
-            connection,
+            subscription,
             line,
             settler,
-            channel,
             ..
         } = self;
         drop(line);
-        let _ = timeout(GOODBYE, settler).await;
-        if supervisor.prefetch >= BROKERS_ACK_WINDOW {
-            let _ = timeout(
-                GOODBYE,
-                acks_applied(connection, supervisor.pipeline.queue.name()),
-            )
-            .await;
+        let give_up = &supervisor.line.give_up;
+        subscription.within_grace(give_up, settler).await;
+        if let Some(before) = consumers_before {
+            let queue = supervisor.pipeline.queue.name();
+            let applied = acks_applied(&subscription.connection, queue, before);
+            let applied = timeout(ACKS_PATIENCE, applied);
+            subscription.within_grace(give_up, applied).await;
         }
-        let _ = timeout(GOODBYE, channel.close(200, short("done"))).await;
+        let closed = subscription.channel.close(200, short("done"));
+        subscription.within_grace(give_up, closed).await;
         Ok(())
     }
 
-    async fn consume_and_drain(&mut self) -> Result<(), Error> {
+    /// Gives the queue's count of consumers before the cancel, if the acks need waiting for.
+    async fn consume_and_drain(
+        &mut self,
+        narrow: &mut Option<Subscription>,
+    ) -> Result<Option<u32>, Error> {
         let supervisor = self.supervisor;
-        let (connection, delivered) = (self.connection.clone(), self.delivered.clone());
+        let (connection, delivered) =
+            (self.subscription.connection.clone(), self.delivered.clone());
+        let started = async {
+            if !supervisor.pipeline.queue.abilities().counts_deliveries {
+                sleep(FIRST_DELIVERIES).await;
+            }
+            supervisor.has_started();
+            std::future::pending().await
+        };
         let paused = async {
             match &supervisor.pipeline.outage {
                 Some(outage) => outage.paused().await,
@@ -149,10 +151,12 @@ impl<'a> Session<'a> {
             biased;
             () = supervisor.line.shutdown.cancelled() => {}
             () = paused => {}
+            () = started => {}
             ended = self.dispatch_all() => return Err(ended),
             error = connection.lost() => return Err(error),
             Err(error) = watchdog(&connection, supervisor.pipeline.queue.name(), &delivered) => return Err(error),
         }
+        supervisor.has_started();
         let shutting_down = supervisor.line.shutdown.is_cancelled();
         supervisor.set(if shutting_down {
             Status::Draining
@@ -160,15 +164,24 @@ impl<'a> Session<'a> {
             Status::Paused
         });
 
+        if !shutting_down {
+            *narrow = Some(supervisor.subscribe_narrowly().await?);
+        }
+
+        let mut consumers_before = None;
+        if supervisor.prefetch >= BROKERS_ACK_WINDOW {
+            let counted = count_consumers(&connection, supervisor.pipeline.queue.name());
+            // With no answer in time, wait until the queue has no consumer at all.
+            consumers_before = timeout(BROKERS_PATIENCE, counted).await.unwrap_or(Some(1));
+        }
+
         // Cancel first, or what we hand back would be delivered to us again.
-        let _ = timeout(
-            GOODBYE,
-            self.channel
-                .basic_cancel(self.deliveries.tag(), Default::default()),
-        )
-        .await;
+        let give_up = &supervisor.line.give_up;
+        let unread = self.subscription.cancel(give_up).await;
         self.line.stop.cancel();
-        let _ = timeout(GOODBYE, self.dispatch_all()).await;
+        unread
+            .into_iter()
+            .for_each(|delivery| self.dispatch(delivery));
         self.jobs.close();
         let pass_on_shutdown = async {
             supervisor.line.shutdown.cancelled().await;
@@ -179,7 +192,7 @@ impl<'a> Session<'a> {
             biased;
             error = pass_on_shutdown => Err(error),
             error = connection.lost() => Err(error),
-            () = self.jobs.wait() => Ok(()),
+            () = self.jobs.wait() => Ok(consumers_before),
         }
     }
 
@@ -187,14 +200,16 @@ impl<'a> Session<'a> {
     async fn dispatch_all(&mut self) -> Error {
         loop {
             for _ in 0..BURST {
-                match self.deliveries.next().await {
-                    Some(Ok(delivery)) => self.dispatch(delivery),
-                    Some(Err(error)) => return Error::amqp(&error),
-                    None => {
-                        return Error::new(
-                            ErrorKind::NotFound,
-                            "the broker cancelled the consumer; the queue may have been deleted",
-                        );
+                let next = self.subscription.deliveries.next().await;
+                let cancelled_at = next.is_none().then(Instant::now);
+                match self.subscription.delivered(next).await {
+                    Ok(delivery) => self.dispatch(delivery),
+                    Err(error) => {
+                        if let Some(now) = cancelled_at.filter(|_| error == timed_out()) {
+                            let timeout = &self.supervisor.pipeline.timeout;
+                            timeout.note_cancel(self.began, now);
+                        }
+                        return error;
                     }
                 }
             }
@@ -204,7 +219,9 @@ impl<'a> Session<'a> {
     }
 
     fn dispatch(&self, delivery: Delivery) {
-        self.delivered.store(true, Ordering::Relaxed);
+        if !self.delivered.swap(true, Ordering::Relaxed) && !delivery.redelivered {
+            self.supervisor.has_started();
+        }
         let pipeline = self.supervisor.pipeline.clone();
         let job = pipeline.admit(delivery, Source::WorkQueue, &self.line);
         let pass = Some(Pass::for_slot(&self.supervisor.slots, &job));
@@ -215,15 +232,25 @@ impl<'a> Session<'a> {
 }
 
 /// A quorum queue counts a cancelled consumer until its last ack is applied. AMQP gives no other
-/// sign, so while other workers consume, this lasts until the caller's deadline.
-async fn acks_applied(connection: Arc<Connection>, queue: &str) {
-    let mut declarer = Declarer::new(connection);
-    while !declarer
-        .find_queue(queue)
+/// sign, so if another worker subscribes meanwhile, this lasts until the caller's deadline.
+async fn acks_applied(connection: &Arc<Connection>, queue: &str, consumers_before: u32) {
+    while count_consumers(connection, queue)
         .await
-        .is_ok_and(|found| found.consumer_count() == 0)
+        .is_some_and(|now| now >= consumers_before)
     {
         sleep(Duration::from_millis(20)).await;
+    }
+}
+
+/// Gives `None` if we may not look.
+async fn count_consumers(connection: &Arc<Connection>, queue: &str) -> Option<u32> {
+    let mut declarer = Declarer::new(connection.clone());
+    loop {
+        let asked = Instant::now();
+        let consumers = declarer.find_queue(queue).await.ok()?.consumer_count();
+        if consumers > 0 || asked.elapsed() < BROKERS_PATIENCE {
+            return Some(consumers);
+        }
     }
 }
 

@@ -1,22 +1,24 @@
 //! Keeps one consumer consuming, whatever happens to its connection or queue.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::TaskTracker;
-use tracing::warn;
 
-use super::health::Board;
 use super::session::Session;
+use super::subscription::Subscription;
 use crate::amqp::pause_after;
+use crate::health::HealthSender;
 use crate::managed::{Access, ManagedQueue, Trouble};
-use crate::pipeline::{Gate, Inner, Line, Pipeline};
-use crate::{Consumer, Error, Status};
+use crate::pipeline::{Gate, Hold, Inner, Line, Pipeline};
+use crate::{Consumer, Error, Status, lock};
 
 /// A session that ends sooner than this doesn't reset the pause between tries.
 const STEADY: Duration = Duration::from_secs(2);
+/// The longest that one consumer's start holds up the others' handlers.
+const START_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Supervisor {
     pub(super) pipeline: Arc<Pipeline>,
@@ -26,7 +28,9 @@ pub(super) struct Supervisor {
     pub(super) prefetch: u16,
     pub(super) jobs: TaskTracker,
     pub(super) trouble: Trouble,
-    board: Board,
+    /// Keeps the worker's other consumers from crashing before this one has seen its redeliveries.
+    starting: Mutex<Option<Hold>>,
+    health: HealthSender,
 }
 
 impl Supervisor {
@@ -35,7 +39,7 @@ impl Supervisor {
         access: Access,
         gate: Gate,
         line: Arc<Line>,
-        board: Board,
+        health: HealthSender,
     ) -> Result<Self, Error> {
         let (service, mut plan) = consumer.into_parts();
         let prefetch = plan
@@ -45,6 +49,7 @@ impl Supervisor {
         let queue = ManagedQueue::new(access, plan.queue, plan.policy)?;
         Ok(Self {
             trouble: Trouble::new(queue.name(), "the broker answers again"),
+            starting: Some(gate.barrier.hold()).into(),
             pipeline: Arc::new(Pipeline::new(
                 queue,
                 service,
@@ -56,12 +61,17 @@ impl Supervisor {
             jobs: TaskTracker::new(),
             line,
             prefetch,
-            board,
+            health,
         })
     }
 
     pub(super) fn set(&self, status: Status) {
-        self.board.set(self.pipeline.queue.name(), status);
+        self.health.set(self.pipeline.queue.name(), status);
+    }
+
+    /// Any redeliveries that were waiting at the start have now been admitted.
+    pub(super) fn has_started(&self) {
+        lock(&self.starting).take();
     }
 
     /// Runs until the worker shuts down. A fault that waiting cannot mend shuts it down.
@@ -73,9 +83,13 @@ impl Supervisor {
             ..
         } = &self;
         let consuming = async {
-            let result = self.keep_consuming().await;
+            let mut narrow = None;
+            let result = self.keep_consuming(&mut narrow).await;
             line.shutdown.cancel();
             self.set(Status::Draining);
+            if let Some(narrow) = narrow {
+                self.end(narrow).await;
+            }
             jobs.close();
             jobs.wait().await;
             result
@@ -85,7 +99,12 @@ impl Supervisor {
                 pipeline.broken.wait().await;
                 line.shutdown.cancel();
             };
-            tokio::join!(pipeline.queue.keep_in_repair(), broken)
+            let slow_start = async {
+                sleep(START_PATIENCE).await;
+                self.has_started();
+            };
+            let stalls = pipeline.watch_for_stalls(line, Some(self.prefetch.into()), &self.health);
+            tokio::join!(pipeline.queue.keep_in_repair(), broken, slow_start, stalls)
         };
         let result = tokio::select! {
             (result, ()) = async { tokio::join!(consuming, pipeline.drain_side_queues(line)) } => result,
@@ -96,7 +115,8 @@ impl Supervisor {
         pipeline.broken.get().cloned().map_or(Ok(()), Err)
     }
 
-    async fn keep_consuming(&self) -> Result<(), Error> {
+    /// `narrow` is the subscription that lasts through a pause.
+    async fn keep_consuming(&self, narrow: &mut Option<Subscription>) -> Result<(), Error> {
         let shutdown = &self.line.shutdown;
         let mut has_consumed = false;
         let mut failures = 0;
@@ -107,7 +127,7 @@ impl Supervisor {
                 .as_ref()
                 .filter(|outage| outage.is_paused())
             {
-                self.wait_out(outage).await;
+                self.wait_out(outage, narrow).await;
             }
             let error = match shutdown
                 .run_until_cancelled(Box::pin(Session::open(self)))
@@ -115,13 +135,20 @@ impl Supervisor {
             {
                 None => return Ok(()),
                 Some(Err(error)) if !has_consumed && !error.is_transient() => return Err(error),
-                Some(Err(error)) => error,
+                Some(Err(error)) => {
+                    self.has_started();
+                    self.pipeline.queue.control.renew_after(&error).await;
+                    error
+                }
                 Some(Ok(session)) => {
                     has_consumed = true;
                     self.trouble.over();
                     self.set(Status::Consuming);
+                    if let Some(narrow) = narrow.take() {
+                        self.end(narrow).await;
+                    }
                     let began = Instant::now();
-                    let Err(error) = session.run().await else {
+                    let Err(error) = session.run(narrow).await else {
                         continue;
                     };
                     // The broker was there a moment ago, so even a flapping link waits under a second.
@@ -145,22 +172,16 @@ impl Supervisor {
         }
     }
 
-    /// Only our own timeout counts as a failed attempt, so it has to fire before the broker's.
+    /// Before 4.3, the broker names its timeout when it closes the channel.
     fn learn_consumer_timeout(&self, error: &Error) {
         let millis = error
             .message()
             .split_once("Timeout value used: ")
-            .and_then(|(_, rest)| rest.split_once(" ms"));
-        let Some(brokers) = millis
-            .and_then(|(millis, _)| millis.parse().ok())
-            .map(Duration::from_millis)
-        else {
-            return;
-        };
-        let timeout = brokers / 5 * 4;
-        if self.pipeline.limit_timeout(timeout) {
-            let queue = self.pipeline.queue.name();
-            warn!(queue, ?timeout, consumer_timeout = ?brokers, "lowered the timeout to fit the broker's consumer timeout");
+            .and_then(|(_, rest)| rest.split_once(" ms")?.0.parse().ok());
+        if let Some(millis) = millis {
+            self.pipeline
+                .timeout
+                .fit_within(Duration::from_millis(millis));
         }
     }
 }

@@ -1,12 +1,15 @@
 //! A worker that tests run as a process: `fragile_worker URL QUEUE quorum|classic|existing JOURNAL`.
+//! The kind `layer` is `existing` in a lapin loop.
 //!
-//! It aborts on the body `abort`, never finishes `slow`, and writes what it does to the journal.
+//! It aborts on a body that starts with `abort`, and at once on `now`, never finishes `slow`, and writes what it does to the journal.
 
 use std::fs::OpenOptions;
 use std::io::Write;
 use std::time::Duration;
 
-use dlx_retry::{Cancellation, Queue, State, Worker, dead_letter};
+use dlx_retry::{Cancellation, DeadLetterLayer, Message, Queue, State, Worker, dead_letter};
+use dlx_retry_tests::own_loop;
+use tower::{Layer, service_fn};
 
 #[dead_letter(retries = 3, backoff = "50ms")]
 async fn handle(
@@ -16,13 +19,16 @@ async fn handle(
 ) -> anyhow::Result<()> {
     let mut journal = OpenOptions::new().create(true).append(true).open(journal)?;
     journal.write_all(format!("began {body}\n").as_bytes())?;
+    if body.starts_with("now") {
+        std::process::abort();
+    }
     if body == "slow" {
         cancellation.cancelled().await;
         journal.write_all(b"told to stop\n")?;
         std::future::pending::<()>().await;
     }
     tokio::time::sleep(Duration::from_millis(10)).await;
-    if body == "abort" {
+    if body.starts_with("abort") {
         std::process::abort();
     }
     Ok(journal.write_all(format!("handled {body}\n").as_bytes())?)
@@ -33,6 +39,17 @@ async fn main() -> anyhow::Result<()> {
     let [_, url, queue, kind, journal] = &std::env::args().collect::<Vec<_>>()[..] else {
         anyhow::bail!("usage: fragile_worker URL QUEUE quorum|classic|existing JOURNAL");
     };
+    if kind == "layer" {
+        let layer = DeadLetterLayer::declare(url, Queue::existing(queue), handle::policy()).await?;
+        let journal = journal.clone();
+        let service = layer.layer(service_fn(move |message: Message| {
+            let body = String::from_utf8_lossy(message.body()).into_owned();
+            let cancellation = message.extract().expect("it cannot fail");
+            handle(body, State(journal.clone()), cancellation)
+        }));
+        let connection = lapin::Connection::connect(url, Default::default()).await?;
+        return own_loop::feed(connection, queue.clone(), 32, service).await;
+    }
     let queue = match kind.as_str() {
         "classic" => Queue::new(queue).classic(),
         "existing" => Queue::existing(queue),

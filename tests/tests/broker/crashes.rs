@@ -1,73 +1,11 @@
 //! Messages that kill the process, with real processes.
 #![cfg(unix)]
 
-use std::path::PathBuf;
-
 use futures_util::future::join_all;
-use tokio::process::{Child, Command};
+use tokio::process::Command;
 
+use crate::fleet::Fleet;
 use crate::prelude::*;
-
-struct Fleet<'a> {
-    scene: &'a Scene,
-    kind: &'static str,
-    journal: PathBuf,
-    _folder: tempfile::TempDir,
-}
-
-impl<'a> Fleet<'a> {
-    async fn new(scene: &'a Scene, kind: &'static str) -> Self {
-        let queue = match kind {
-            "quorum" => Queue::new(&scene.queue),
-            "classic" => Queue::new(&scene.queue).classic(),
-            _ => {
-                scene
-                    .declare(&scene.queue, table([("x-queue-type", text("quorum"))]))
-                    .await;
-                Queue::existing(&scene.queue)
-            }
-        };
-        scene
-            .start(Calls::default().failing(queue, policy("50ms")))
-            .await
-            .stop()
-            .await;
-        let folder = tempfile::tempdir().unwrap();
-        Self {
-            scene,
-            kind,
-            journal: folder.path().join("journal"),
-            _folder: folder,
-        }
-    }
-
-    fn spawn(&self) -> Child {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_fragile_worker"));
-        command
-            .args([self.scene.broker.url(), &self.scene.queue, self.kind])
-            .arg(&self.journal);
-        command
-            .current_dir(self._folder.path())
-            .kill_on_drop(true)
-            .spawn()
-            .unwrap()
-    }
-
-    async fn keep_one_running(&self) {
-        loop {
-            let status = self.spawn().wait().await.unwrap();
-            assert_eq!(status.code(), None, "it should only ever be killed");
-        }
-    }
-
-    fn journal(&self) -> Vec<String> {
-        std::fs::read_to_string(&self.journal)
-            .unwrap_or_default()
-            .lines()
-            .map(String::from)
-            .collect()
-    }
-}
 
 async fn only_the_culprit_is_parked(kind: &'static str, workers: usize) {
     let scene = Scene::new().await;

@@ -7,9 +7,13 @@ mod connections;
 mod counting;
 mod crashes;
 mod dead_letters;
+mod delivery_limits;
 mod deploys;
 mod existing_queues;
 mod failures;
+mod federation;
+#[cfg(unix)]
+mod fleet;
 mod layer;
 mod moving;
 mod names;
@@ -19,9 +23,13 @@ mod outages;
 mod publishing;
 mod rejected;
 mod repair;
+mod routing_policies;
 mod shutdown;
+mod slow_broker;
+mod stalls;
 mod timeouts;
 mod tls;
+mod tokens;
 mod worker;
 
 mod prelude {
@@ -34,6 +42,7 @@ mod prelude {
     pub(crate) use dlx_retry::testing::{Broker, TestWorker};
     pub(crate) use dlx_retry::*;
     pub(crate) use dlx_retry_tests::calls::{Calls, body};
+    pub(crate) use dlx_retry_tests::own_loop::{Driven, Driver};
     pub(crate) use dlx_retry_tests::proxy::Proxy;
     pub(crate) use dlx_retry_tests::scene::*;
     pub(crate) use dlx_retry_tests::wait::{until, until_true, within};

@@ -33,9 +33,9 @@ async fn ten_thousand_messages_outlast_an_outage_longer_than_the_schedule() {
         scene
             .inspect(&scene.queue)
             .await
-            .filter(|queue| (queue.message_count(), queue.consumer_count()) == (10_000, 0))
+            .filter(|queue| (queue.message_count(), queue.consumer_count()) == (9_999, 1))
     };
-    until("every message to be back in the queue", idle).await;
+    until("all but the next try to be back in the queue", idle).await;
     assert!(
         calls.count() < 200,
         "{} calls during the outage",
@@ -192,4 +192,65 @@ async fn probing_while_moves_are_stuck_uses_up_no_delivery_limit() {
         bodies.iter().all(|body| handled.of(body).count() > 0)
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_pause_never_lets_the_broker_delete_the_queue_as_unused() {
+    let scene = Scene::new().await;
+    let run = async |suffix: &str, auto_delete, arguments| {
+        let queue = scene.name(suffix);
+        let options = lapin::options::QueueDeclareOptions {
+            durable: true,
+            auto_delete,
+            ..Default::default()
+        };
+        let (calls, handled) = (Calls::default(), Calls::default());
+        let down = Arc::new(AtomicBool::new(true));
+        let (database_down, noted) = (down.clone(), handled.clone());
+        let consumer = calls.consumer(Queue::existing(&queue), quick(), move |message| {
+            let down = database_down.load(SeqCst);
+            if !down {
+                noted.note(&message);
+            }
+            async move {
+                ensure!(!down, "the database is down");
+                Ok(())
+            }
+        });
+        // The first start declares the rest, which may take longer than the expiry.
+        scene.declare(&queue, table([])).await;
+        let first = Calls::default().failing(Queue::existing(&queue), quick());
+        scene.start(first).await.stop().await;
+        scene.delete_queue(&queue).await;
+        let name = queue.as_str().into();
+        let declared = scene.channel.queue_declare(name, options, arguments);
+        declared.await.unwrap();
+        let worker = scene.start(consumer.pause_on_outage(3)).await;
+        for number in 0..100 {
+            let body = format!("order {number}");
+            let plain = BasicProperties::default();
+            scene.publish_to("", &queue, body.as_bytes(), plain).await;
+        }
+
+        // The tries come further and further apart, until a gap is longer than the expiry.
+        until_true("a long gap between tries", || {
+            calls.gaps().iter().any(|gap| *gap > ms(3500))
+        })
+        .await;
+        assert_eq!(worker.health.consumers()[0].1, Status::Paused);
+        down.store(false, SeqCst);
+        handled.reach(100).await;
+        assert_eq!(
+            std::collections::BTreeSet::from_iter(handled.bodies()).len(),
+            100
+        );
+        assert!(scene.inspect(&queue).await.is_some());
+        worker.stop().await;
+    };
+    let expiring = |kind| table([("x-queue-type", text(kind)), ("x-expires", 3000.into())]);
+    tokio::join!(
+        run("auto", true, table([])),
+        run("classic", false, expiring("classic")),
+        run("quorum", false, expiring("quorum")),
+    );
 }

@@ -147,3 +147,46 @@ async fn a_send_outlasts_a_cut_connection_at_no_cost_in_retries() {
     assert!((1..=2).contains(&scene.depth(&out).await));
     assert_eq!(scene.logs("attempt failed").len(), 0);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_publish_that_closes_the_channel_fails_alone() {
+    let plain = BasicProperties::default;
+    // A wrong `user_id` has a channel of its own. Others go out again, and may arrive twice.
+    for (bad, exact) in [
+        (plain().with_user_id("someone else".into()), true),
+        (plain().with_expiration("soon".into()), false),
+    ] {
+        for driver in Driver::BOTH {
+            let (scene, calls) = (Scene::new().await, Calls::default());
+            let out = scene.listener("out", "", "").await;
+            let (target, bad) = (out.clone(), bad.clone());
+            let handler = move |message: Message| {
+                let (target, mut outgoing) = (target.clone(), Outgoing::from(body(&message)));
+                if body(&message).ends_with("99") {
+                    outgoing.properties = bad.clone();
+                }
+                let publisher: Publisher = message.extract().unwrap();
+                async move { Ok(publisher.send("", &target, outgoing).await?) }
+            };
+            let (queue, policy) = (Queue::new(&scene.queue), quick().retries(0));
+            let running = driver
+                .start(scene.broker.url(), queue, policy, 32, &calls, handler)
+                .await;
+            scene.publish_many("order", 350).await;
+            calls.reach(350).await;
+
+            let mut parked = Vec::new();
+            for _ in 0..3 {
+                parked.push(String::from_utf8(scene.parked().await.data).unwrap());
+            }
+            assert_eq!(sorted(parked), ["order 199", "order 299", "order 99"]);
+            let mut arrived = std::collections::BTreeSet::new();
+            while arrived.len() < 347 {
+                let new = arrived.insert(scene.take(&out).await.data);
+                assert!(new || !exact, "one arrived twice");
+            }
+            running.stop().await;
+            assert_eq!(scene.depth(&scene.name("parked")).await, 0);
+        }
+    }
+}

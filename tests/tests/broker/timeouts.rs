@@ -82,11 +82,15 @@ async fn the_brokers_consumer_timeout_is_lifted_where_it_can_be_and_otherwise_fa
             ]);
             assert_eq!(warnings.len(), usize::from(!lifted));
             let report = worker.send("long job").await.unwrap();
-            if lifted {
+            // RabbitMQ 4.3 has no consumer timeout on classic queues.
+            if lifted || scene.broker_is_at_least([4, 3, 0]) {
                 assert_eq!((report.outcome, report.attempts), (Outcome::Handled, 1));
             } else {
                 assert_eq!(report.outcome, Outcome::Parked(Reason::Exhausted));
-                assert_eq!(report.errors, ["timed out after 1s200ms"; 2]);
+                // The run that the broker took back is stopped too, and isn't counted.
+                assert_eq!(report.errors, ["timed out after 1s200ms"; 3]);
+                let parked = scene.take(&parking_lot(&queue)).await;
+                assert_eq!(note(&parked, "attempts"), "2");
             }
         }
     };
@@ -95,4 +99,131 @@ async fn the_brokers_consumer_timeout_is_lifted_where_it_can_be_and_otherwise_fa
         run(quorum, scene.broker_is_at_least([3, 12, 0])),
         run(classic, false)
     );
+}
+
+/// Before 3.12 the timeout is one setting for the whole broker, which the test above covers.
+#[tokio::test]
+async fn attempts_that_outlast_a_consumer_timeout_policy_count_and_end() {
+    let shared = Scene::new().await;
+    if !shared.broker_is_at_least([3, 12, 0]) {
+        let definition = r#"{"consumer-timeout": 1500}"#;
+        let refused = ["set_policy", &shared.queue, "^$", definition];
+        assert!(shared.broker.ctl(&refused).await.is_err());
+        return;
+    }
+    let run = async |driver: Driver, job: Duration, adopted: bool| {
+        let (scene, calls) = (Scene::new().await, Calls::default());
+        let queue = match adopted {
+            true => scene.adopted("quorum", []).await,
+            false => Queue::new(&scene.queue),
+        };
+        let timeout = json!({ "consumer-timeout": 1500 });
+        scene.set_policy(&scene.queue, timeout).await;
+        let handler = move |message: Message| async move {
+            if body(&message).starts_with("slow") {
+                tokio::time::sleep(job).await;
+            }
+            Ok(())
+        };
+        let running = driver
+            .start(
+                scene.broker.url(),
+                queue,
+                policy("20ms"),
+                4,
+                &calls,
+                handler,
+            )
+            .await;
+        let slow = scene.publish_many("slow", 4).await;
+        let good = scene.publish_many("good", 50).await;
+
+        let mut parked = std::collections::BTreeSet::new();
+        while parked.len() < slow.len() {
+            let message = scene.parked().await;
+            let why = ["reason", "kind", "attempts"].map(|name| note(&message, name));
+            assert_eq!(why, ["exhausted", "timeout", "2"]);
+            parked.insert(String::from_utf8(message.data).unwrap());
+        }
+        assert_eq!(Vec::from_iter(parked), slow);
+        until_true("every good message", || {
+            good.iter().all(|body| calls.of(body).count() > 0)
+        })
+        .await;
+        assert_eq!(scene.logs("no queue").len(), 0);
+        running.stop().await;
+    };
+    let hang = Duration::from_secs(3600);
+    // Before 4.3 the broker names its timeout to the channel's owner alone, who is not the layer.
+    let second = match shared.broker_is_at_least([4, 3, 0]) {
+        true => Driver::Layer,
+        false => Driver::Worker,
+    };
+    tokio::join!(
+        run(Driver::Worker, hang, true),
+        run(
+            Driver::Worker,
+            ms(4000),
+            !shared.broker_is_at_least([4, 3, 0])
+        ),
+        run(second, hang, true),
+    );
+}
+
+struct PanicsWhenDropped;
+
+impl Drop for PanicsWhenDropped {
+    fn drop(&mut self) {
+        panic!("in a destructor");
+    }
+}
+
+#[tokio::test]
+async fn a_destructor_that_panics_at_the_timeout_fails_the_attempt() {
+    for driver in Driver::BOTH {
+        let (scene, calls) = (Scene::new().await, Calls::default());
+        let handler = |message: Message| async move {
+            if message.body() == "hang" {
+                let _guard = PanicsWhenDropped;
+                std::future::pending::<()>().await;
+            }
+            Ok(())
+        };
+        let (queue, policy) = (Queue::new(&scene.queue), quick().timeout(ms(50)));
+        let running = driver
+            .start(scene.broker.url(), queue, policy, 1, &calls, handler)
+            .await;
+        scene.publish("hang").await;
+        scene.publish("good").await;
+        assert_eq!(
+            note(&scene.parked().await, "error"),
+            "panicked: in a destructor"
+        );
+        running.stop().await;
+        assert_eq!((calls.of("hang").count(), calls.of("good").count()), (4, 1));
+    }
+}
+
+#[tokio::test]
+async fn a_hook_whose_destructor_panics_at_shutdown_leaves_one_parked_copy() {
+    let (scene, hooked) = (Scene::new().await, Calls::default());
+    let noted = hooked.clone();
+    let consumer = Calls::default()
+        .failing(&scene.queue, quick().retries(0))
+        .on_parked(move |message, _| {
+            noted.note(&message);
+            async {
+                let _guard = PanicsWhenDropped;
+                std::future::pending::<anyhow::Result<()>>().await
+            }
+        });
+    let worker = Running::ready(scene.worker().shutdown_grace(ms(20)).consume(consumer)).await;
+    scene.publish("bad").await;
+    hooked.reach(1).await;
+    worker.stop().await;
+    let depths = [
+        scene.depth(&scene.queue).await,
+        scene.depth(&scene.name("parked")).await,
+    ];
+    assert_eq!(depths, [0, 1]);
 }
