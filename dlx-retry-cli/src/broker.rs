@@ -14,8 +14,8 @@ pub(crate) struct Broker {
     #[arg(default_value = "amqp://localhost:5672")]
     url: String,
 
-    /// The management API, such as http://localhost:15672, for status, check and plan. The vhost
-    /// comes from --url, and so does the account unless this names one
+    /// The management API, such as http://localhost:15672, for status, check, plan and replay.
+    /// The vhost comes from --url, and so does the account unless this names one
     #[arg(long, global = true, value_name = "URL")]
     #[arg(env = "DLX_MANAGEMENT_URL", hide_env_values = true)]
     pub(crate) management: Option<String>,

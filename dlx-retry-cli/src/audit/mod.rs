@@ -6,6 +6,7 @@ mod ours;
 mod pattern;
 mod pieces;
 mod policies;
+mod replay;
 mod shell;
 mod shield;
 mod target;
@@ -16,6 +17,7 @@ mod work_queue;
 use dlx_retry::Topology;
 use serde::Serialize;
 
+pub(crate) use self::replay::{Waiting, waiting};
 pub(crate) use self::shield::Shield;
 use crate::management::Snapshot;
 

@@ -8,10 +8,12 @@ use dlx_retry::parking_lot::{Ending, Run};
 use dlx_retry_syntax::parse_duration;
 
 use super::change::{Change, Task, Verb};
+use crate::audit::{self, Waiting};
 use crate::broker::Broker;
 use crate::exit::{Code, Outcome};
 use crate::export_file::{Export, Lines};
 use crate::groups::Groups;
+use crate::management::Management;
 use crate::{terminal, values, words};
 
 const REPLAY: Verb = Verb {
@@ -51,6 +53,9 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     change: Change,
+
+    #[arg(skip = Waiting::Undecided)]
+    waiting: Waiting,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -61,14 +66,33 @@ enum Missing {
     Skip,
 }
 
-pub(crate) async fn run(args: Args, broker: &Broker, json: bool) -> Outcome {
+pub(crate) async fn run(mut args: Args, broker: &Broker, json: bool) -> Outcome {
     args.change.check(args.from.is_some())?;
+    args.waiting = waiting(&args, broker);
     broker
         .with_lot(&args.change.queue, async |lot| match &args.from {
             Some(path) => from_file(lot, &args, path, json).await,
             None => from_lot(lot, &args, json).await,
         })
         .await
+}
+
+/// What the operator, or else the management API, knows of the work queue.
+fn waiting(args: &Args, broker: &Broker) -> Waiting {
+    if args.assume_safe {
+        return Waiting::Safe;
+    }
+    let snapshot = Management::new(broker).and_then(|api| api.map(|it| it.snapshot()).transpose());
+    match snapshot {
+        Ok(Some(snapshot)) => audit::waiting(&snapshot, &args.change.queue),
+        Ok(None) => Waiting::Undecided,
+        // The URL may be set for other commands, and a replay can do without it.
+        Err(exit) => {
+            let note = format!("Going on without the queue's policies: {}.", exit.message);
+            terminal::tell(words::safe(&note));
+            Waiting::Undecided
+        }
+    }
 }
 
 async fn from_lot(lot: &mut ParkingLot, args: &Args, json: bool) -> Outcome {
@@ -178,10 +202,11 @@ impl Args {
         if let Some(patience) = self.patience {
             run = run.patience(patience);
         }
-        if self.assume_safe {
-            run = run.assume_safe();
+        match self.waiting {
+            Waiting::Safe => run.assume_safe(),
+            Waiting::Unsafe => run.assume_unsafe(),
+            Waiting::Undecided => run,
         }
-        run
     }
 
     fn how(&self, count: u64) -> String {

@@ -458,3 +458,43 @@ async fn a_declare_with_a_streams_argument_finds_a_queue_and_never_creates_one()
         assert!(site.find("Q-missing").await.is_none());
     }
 }
+
+#[tokio::test]
+async fn the_management_api_shows_what_a_policy_makes_of_a_queue() {
+    let drop_head = json!({ "max-length": 50, "overflow": "drop-head" });
+    let rejecting = json!({ "max-length": 50, "overflow": "reject-publish" });
+    let sites = [
+        (adopted("classic", &[]).await, None, true),
+        (adopted("quorum", &[]).await, Some(rejecting), true),
+        (
+            adopted("classic", &[]).await,
+            Some(json!({ "max-length": 50 })),
+            false,
+        ),
+        (
+            adopted("quorum", &[]).await,
+            Some(json!({ "message-ttl": 9000 })),
+            false,
+        ),
+        (Site::new().await, Some(drop_head), false),
+        (
+            Site::new().await,
+            Some(json!({ "expires": 600_000 })),
+            false,
+        ),
+    ];
+    let replay = async |(site, policy, is_safe): (Site, Option<Value>, bool)| {
+        site.park(0..5).await;
+        if let Some(policy) = policy {
+            set_policy(&site, policy);
+        }
+        let ran = site.managed("replay Q --all --yes").await;
+        if is_safe {
+            ran.exits(0);
+        } else {
+            ran.exits(1).says("has no consumer");
+        }
+        assert_eq!(site.depth("Q").await, if is_safe { 5 } else { 0 });
+    };
+    join_all(sites.map(replay)).await;
+}

@@ -16,8 +16,9 @@ use super::handover::Handover;
 use super::pace::Pace;
 use super::reader::{self, Held, MAX_PAGE, PAGE_BYTES, Reader};
 use super::relapse::{Relapse, Tally};
-use super::replay::{Offer, Outgoing, Replayer, is_too_large};
+use super::replay::{Offer, Outgoing, Replayer};
 use super::{Ending, Parked, ParkingLot, Report, Run, Selection, lock, work_queue};
+use crate::amqp::is_too_large;
 use crate::{Error, ErrorKind};
 
 /// The most copies that await a confirm, and so about the most that a kill can duplicate.

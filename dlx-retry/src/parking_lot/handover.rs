@@ -14,9 +14,10 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
 use super::reader::{self, Held};
-use super::replay::{Offer, Outgoing, Replayer, is_too_large};
+use super::replay::{Offer, Outgoing, Replayer};
 use super::safety::{Risk, Safety};
 use super::spillover::Spillover;
+use crate::amqp::is_too_large;
 use crate::managed::Declarer;
 use crate::{Error, ErrorKind};
 

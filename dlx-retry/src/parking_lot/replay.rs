@@ -146,8 +146,3 @@ pub(super) fn properties(
     }
     Ok(copy.properties)
 }
-
-/// Whether the broker refused a copy for its size.
-pub(super) fn is_too_large(error: &Error) -> bool {
-    error.message().contains(" max size ")
-}

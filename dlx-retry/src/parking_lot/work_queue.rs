@@ -20,7 +20,7 @@ use crate::{Error, ErrorKind, Policy};
 /// A quorum queue that is too busy to count reports no consumers, so it is asked for this long.
 const CONSUMER_PATIENCE: Duration = Duration::from_secs(1);
 const ASSUME_SAFE: &str = "if it has no length limit, TTL or expiry, by argument or by policy, \
-    say so with `dlx replay --assume-safe` or `Run::assume_safe`";
+    give `dlx replay` --management to check that, or --assume-safe (`Run::assume_safe` in code)";
 
 /// `None` means full speed. It fails if any copy would be at risk.
 pub(super) async fn handover<'a>(
