@@ -3,12 +3,15 @@
 mod address;
 mod connection;
 mod cooldown;
+mod idle_link;
 mod link;
+mod link_frames;
 mod reactor;
 mod screen;
 mod sender;
 mod server;
 mod size_limit;
+mod visitor;
 mod wire;
 
 use std::time::Duration;
@@ -23,6 +26,7 @@ pub(crate) use self::link::Link;
 pub(crate) use self::sender::{Publish, Sender};
 pub(crate) use self::server::{Server, Version};
 pub(crate) use self::size_limit::is_too_large;
+pub(crate) use self::visitor::Visitor;
 
 /// For names that have passed `Topology`'s checks, where `ShortString::from` could only panic.
 pub(crate) fn short(name: &str) -> ShortString {

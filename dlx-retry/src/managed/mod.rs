@@ -1,6 +1,7 @@
 //! A work queue on a live broker: its connections, and keeping its topology in repair.
 
 mod declarer;
+mod lease;
 mod ownership;
 mod setup;
 mod trouble;
@@ -86,7 +87,7 @@ struct State {
     /// Whether the log has named the pieces that the account may not look at.
     hidden_reported: bool,
     ownership: BTreeMap<SideQueue, Ownership>,
-    /// The holding queues that were added for handlers' chosen delays.
+    /// The holding queues that have been used for handlers' chosen delays.
     chosen: BTreeSet<Holding>,
 }
 
@@ -354,7 +355,11 @@ impl ManagedQueue {
     pub(crate) async fn provide(&self, holding: Holding) -> Result<(), Error> {
         let provided =
             || self.topology.has_holding(holding) || lock(&self.state).chosen.contains(&holding);
-        if !self.access.declares || provided() {
+        if provided() {
+            return Ok(());
+        }
+        if !self.access.declares {
+            lock(&self.state).chosen.insert(holding);
             return Ok(());
         }
         let _one_at_a_time = self.declaring.lock().await;
@@ -376,8 +381,13 @@ impl ManagedQueue {
         self.repair_wanted.notify_one();
     }
 
-    /// Repairs periodically and on request, for ever. A deleted exchange gives no other sign.
+    /// Keeps the topology whole, and its queues from expiring, for ever.
     pub(crate) async fn keep_in_repair(&self) {
+        tokio::join!(self.keep_declared(), lease::keep(self));
+    }
+
+    /// Repairs periodically and on request. A deleted exchange gives no other sign.
+    async fn keep_declared(&self) {
         let trouble = Trouble::new(self.name(), "the topology is whole again");
         let mut failures = 0;
         loop {

@@ -162,15 +162,33 @@ async fn what_an_account_may_not_look_at_is_asked_for_and_reported_once() {
     // To be sure that a periodic check has run.
     scene.delete_queue(&scene.name("suspects")).await;
     scene.logged("cannot repair").await;
-    worker.stop().await;
 
     // Before 4.2.6, a look needs no permission. Later, the holding queue, the parking lot and
     // `Q.return` are hidden.
     let hides = scene.broker_is_at_least([4, 2, 6]);
-    let mut refusals = scene.refusals();
-    refusals.retain(|line| line.contains("ACCESS_REFUSED"));
-    assert_eq!(refusals.len(), if hides { 3 } else { 0 }, "{refusals:#?}");
+    // Before 4.0, lapin also logs that it may not renew the lease of those two queues.
+    let leases = if scene.broker_is_at_least([4, 0, 0]) {
+        0
+    } else {
+        2
+    };
+    let expected = if hides { 3 } else { leases };
+    let refused = || {
+        scene
+            .logs("ACCESS_REFUSED")
+            .into_iter()
+            .filter(|line| line.contains("lapin"))
+    };
+    until_true("every refusal", || refused().count() >= expected).await;
+    if !hides {
+        scene.logged("`expires` policy").await;
+    }
+    worker.stop().await;
+
+    let refusals = Vec::from_iter(refused());
+    assert_eq!(refusals.len(), expected, "{refusals:#?}");
     assert_eq!(scene.logs("may not look").len(), usize::from(hides));
+    assert_eq!(scene.logs("`expires` policy").len(), usize::from(!hides));
 }
 
 #[tokio::test]

@@ -15,6 +15,7 @@ mod federation;
 #[cfg(unix)]
 mod fleet;
 mod layer;
+mod leases;
 mod moving;
 mod names;
 mod observability;
