@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use futures_util::stream::{Stream, StreamExt, poll_fn};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -11,6 +13,8 @@ use crate::exit::{Code, Outcome};
 
 /// What a shell reports for a process that Ctrl-C ended.
 const INTERRUPTED: i32 = 130;
+/// Time for an interrupted scan to put its messages back.
+const SCAN_GRACE: Duration = Duration::from_secs(20);
 
 pub(crate) fn print(text: impl Display) -> Outcome {
     writeln!(io::stdout().lock(), "{text}").map_err(|error| match error.kind() {
@@ -61,20 +65,62 @@ pub(crate) fn progress(doing: &'static str, total: u64) -> ProgressBar {
 
 /// From now on Ctrl-C or SIGTERM cancels the token, and only a second one ends the process.
 pub(crate) fn catch_interrupt() -> Outcome<CancellationToken> {
-    let mut interrupted = signals()
-        .map_err(|error| Code::Failed.because(format!("cannot listen for Ctrl-C: {error}")))?;
     let token = CancellationToken::new();
-    let stop = token.clone();
-    tokio::spawn(async move {
-        interrupted.next().await;
-        stop.cancel();
-        tell(
-            "\nFinishing the messages under way. Ctrl-C again stops at once, and may repeat them.",
-        );
-        interrupted.next().await;
+    let mut catching = catching();
+    if !catching.listens {
+        let signals = signals()
+            .map_err(|error| Code::Failed.because(format!("cannot listen for Ctrl-C: {error}")))?;
+        tokio::spawn(signals.for_each(async |()| on_interrupt()));
+    }
+    *catching = Catching {
+        listens: true,
+        token: Some(token.clone()),
+    };
+    Ok(token)
+}
+
+/// Runs a scan, which is to break once the token is cancelled. Ending the process in the middle of
+/// one could leave messages parked twice.
+pub(crate) async fn scanning<T>(
+    scan: impl AsyncFnOnce(&CancellationToken) -> Outcome<T>,
+) -> Outcome<T> {
+    let stop = catch_interrupt()?;
+    let stopped = stop.clone().cancelled_owned();
+    // The scan may be stuck on output that nobody reads.
+    tokio::spawn(async {
+        stopped.await;
+        tokio::time::sleep(SCAN_GRACE).await;
         std::process::exit(INTERRUPTED);
     });
-    Ok(token)
+    let outcome = scan(&stop).await;
+    catching().token = None;
+    match outcome {
+        Ok(_) if stop.is_cancelled() => Err(Code::Unfinished.because("interrupted")),
+        outcome => outcome,
+    }
+}
+
+/// A signal's handler cannot be removed, so one listener serves the whole process.
+struct Catching {
+    listens: bool,
+    /// What the next signal cancels. With none, it ends the process.
+    token: Option<CancellationToken>,
+}
+
+fn catching() -> MutexGuard<'static, Catching> {
+    static CATCHING: Mutex<Catching> = Mutex::new(Catching {
+        listens: false,
+        token: None,
+    });
+    CATCHING.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn on_interrupt() {
+    let Some(token) = catching().token.take() else {
+        std::process::exit(INTERRUPTED);
+    };
+    token.cancel();
+    tell("\nFinishing the messages under way. Ctrl-C again stops at once, and may repeat them.");
 }
 
 #[cfg(unix)]

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use dlx_retry::ParkingLot;
-use dlx_retry::parking_lot::{Ending, Report, Run, Selection};
+use dlx_retry::parking_lot::{Ending, Parked, Report, Run, Selection};
 use dlx_retry_syntax::parse_duration;
 use indicatif::ProgressBar;
 use serde_json::json;
@@ -68,7 +68,7 @@ impl Change {
     pub(super) async fn select(&self, lot: &mut ParkingLot) -> Outcome<(Selection, Groups)> {
         let bar = terminal::progress("Counting", lot.depth().await?);
         let (mut groups, mut unseen) = (Groups::default(), self.filter.id.clone());
-        let selecting = lot.select(self.limit, |message| {
+        let selecting = select(lot, self.limit, |message| {
             bar.inc(1);
             unseen.retain(|id| *id != message.id);
             let matches = self.filter.matches(message);
@@ -133,6 +133,19 @@ impl Change {
             "newly_parked": report.newly_parked, "paced": report.paced, "ending": ending,
         })
     }
+}
+
+/// As [`ParkingLot::select`], and Ctrl-C stops it cleanly.
+pub(super) async fn select(
+    lot: &mut ParkingLot,
+    limit: Option<u64>,
+    wanted: impl FnMut(&Parked) -> bool,
+) -> Outcome<Selection> {
+    terminal::scanning(async |stop| {
+        let selecting = lot.select_until(limit, wanted, || stop.is_cancelled());
+        Ok(selecting.await?)
+    })
+    .await
 }
 
 /// A change that has been agreed to.

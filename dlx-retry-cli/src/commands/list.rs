@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use dlx_retry::ParkingLot;
 use indicatif::ProgressBar;
+use tokio_util::sync::CancellationToken;
 
 use crate::broker::Broker;
 use crate::exit::Outcome;
@@ -35,10 +36,19 @@ pub(crate) struct Args {
     filter: Filter,
 }
 
+pub(super) const HIDDEN: &str = "More may be parked: a `delayed-retry-type` policy hides a message for a \
+    while after it is requeued, as it is by a look that cannot copy it. `dlx check` names any such policy.";
+
 pub(crate) async fn run(args: Args, broker: &Broker, json: bool) -> Outcome {
     let json = json || args.bodies;
     let (parked, read, groups) = broker
-        .with_lot(&args.queue, async |lot| read(lot, &args, json).await)
+        .with_lot(&args.queue, async |lot| {
+            let found = terminal::scanning(async |stop| read(lot, &args, json, stop).await).await?;
+            if lot.may_hide_messages().await? {
+                terminal::tell(HIDDEN);
+            }
+            Ok(found)
+        })
         .await?;
     let coverage = coverage(&args, parked, read, groups.total);
     if json {
@@ -58,7 +68,12 @@ pub(crate) async fn run(args: Args, broker: &Broker, json: bool) -> Outcome {
 }
 
 /// Gives how many messages are parked, how many were read, and the groups of those that match.
-async fn read(lot: &mut ParkingLot, args: &Args, json: bool) -> Outcome<(u64, u64, Groups)> {
+async fn read(
+    lot: &mut ParkingLot,
+    args: &Args,
+    json: bool,
+    stop: &CancellationToken,
+) -> Outcome<(u64, u64, Groups)> {
     let parked = lot.depth().await?;
     let limit = (!args.all && !args.bodies).then_some(args.sample);
     let bar = if json && io::stdout().is_terminal() {
@@ -77,7 +92,7 @@ async fn read(lot: &mut ParkingLot, args: &Args, json: bool) -> Outcome<(u64, u6
                 printed = terminal::print(message.to_json_without_body());
             }
         }
-        if printed.is_err() || Some(bar.position()) == limit {
+        if printed.is_err() || stop.is_cancelled() || Some(bar.position()) == limit {
             ControlFlow::Break(())
         } else {
             ControlFlow::Continue(())

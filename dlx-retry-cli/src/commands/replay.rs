@@ -97,13 +97,7 @@ fn waiting(args: &Args, broker: &Broker) -> Waiting {
 
 async fn from_lot(lot: &mut ParkingLot, args: &Args, json: bool) -> Outcome {
     let change = &args.change;
-    // Counting first would nearly double the time of a replay at full speed.
-    let at_once = change.all && change.limit.is_none() && args.rate.is_none() && !change.dry_run;
-    let (selection, groups) = if at_once {
-        (lot.select_all().await?, Groups::default())
-    } else {
-        change.select(lot).await?
-    };
+    let (selection, groups) = change.select(lot).await?;
     if let Some(note) = groups.unreadable_note(&change.queue) {
         terminal::tell(note);
     }
@@ -130,7 +124,7 @@ async fn from_file(lot: &mut ParkingLot, args: &Args, path: &Path, json: bool) -
 
     let mut parked = Lines::default();
     let bar = terminal::progress("Counting", lot.depth().await?);
-    let selecting = lot.select(Some(missing.len()), |message| {
+    let selecting = super::change::select(lot, Some(missing.len()), |message| {
         bar.inc(1);
         let line = missing.take(message.id);
         line.map(|line| parked.insert(line)).is_some()

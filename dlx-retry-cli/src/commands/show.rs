@@ -5,8 +5,10 @@ use std::ops::ControlFlow;
 use std::time::SystemTime;
 
 use console::style;
+use dlx_retry::ParkingLot;
 use dlx_retry::parking_lot::{Id, Parked};
 use serde_json::Value;
+use tokio_util::sync::CancellationToken;
 
 use crate::broker::Broker;
 use crate::exit::{Code, Outcome};
@@ -33,19 +35,9 @@ pub(crate) struct Args {
 const BODY_SHOWN: usize = 16 << 10;
 
 pub(crate) async fn run(args: Args, broker: &Broker, json: bool) -> Outcome {
-    let mut found = None;
-    broker
+    let found = broker
         .with_lot(&args.queue, async |lot| {
-            let bar = terminal::progress("Searching", lot.depth().await?);
-            let scanned = lot.scan(|message| {
-                bar.inc(1);
-                if message.id != args.id {
-                    return ControlFlow::Continue(());
-                }
-                found = Some(message);
-                ControlFlow::Break(())
-            });
-            Ok(scanned.await?)
+            terminal::scanning(async |stop| find(lot, args.id, stop).await).await
         })
         .await?;
     let message = found.ok_or_else(|| {
@@ -81,6 +73,25 @@ pub(crate) async fn run(args: Args, broker: &Broker, json: bool) -> Outcome {
         ))?;
     }
     Ok(())
+}
+
+async fn find(lot: &mut ParkingLot, id: Id, stop: &CancellationToken) -> Outcome<Option<Parked>> {
+    let bar = terminal::progress("Searching", lot.depth().await?);
+    let mut found = None;
+    let scanned = lot.scan(|message| {
+        bar.inc(1);
+        found = Some(message).filter(|message| message.id == id);
+        if found.is_some() || stop.is_cancelled() {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
+    });
+    scanned.await?;
+    if found.is_none() && lot.may_hide_messages().await? {
+        bar.suspend(|| terminal::tell(super::list::HIDDEN));
+    }
+    Ok(found)
 }
 
 fn history(message: &Parked, now: SystemTime) -> Vec<String> {

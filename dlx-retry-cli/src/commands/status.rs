@@ -44,6 +44,8 @@ struct Row {
     ready: Option<u64>,
     unacked: Option<u64>,
     held: Option<u64>,
+    /// Requeued, and hidden for now by a policy.
+    delayed: Option<u64>,
     consumers: Option<u64>,
 }
 
@@ -98,6 +100,7 @@ impl Source {
                     ready: Some(depth.ready),
                     unacked: None,
                     held: None,
+                    delayed: None,
                     consumers: Some(depth.consumers),
                 });
                 Ok(rows.collect())
@@ -117,6 +120,7 @@ impl Source {
                         ready: queue.messages_ready,
                         unacked: queue.messages_unacknowledged,
                         held: queue.held(),
+                        delayed: queue.messages_delayed,
                         consumers: queue.consumers,
                     })
                 });
@@ -130,7 +134,7 @@ impl Source {
             json!({
                 "work_queue": row.work_queue, "queue": row.queue, "role": row.role.to_string(),
                 "ready": row.ready, "unacked": row.unacked, "held": row.held,
-                "consumers": row.consumers,
+                "delayed": row.delayed, "consumers": row.consumers,
             })
         });
         let source = match self {
@@ -155,7 +159,8 @@ impl Source {
                 &["QUEUE", "ROLE", "READY", "CONSUMERS"],
                 format!(
                     "AMQP shows no unacked or held messages, and only the holding queues for \
-                     --backoff {}.\n--management URL shows everything.",
+                     --backoff {}.\nNor does it show requeued messages while a `delayed-retry-type` \
+                     policy hides them.\n--management URL shows everything.",
                     args.shape.backoff()
                 ),
             ),
@@ -177,6 +182,16 @@ impl Source {
                 let work = words::safe(&family[0].work_queue);
                 format!("The work queue {work} does not exist.\n")
             });
-        format!("{table}\n\n{}{note}", lacking.collect::<String>())
+        let delayed = rows.iter().filter_map(|row| {
+            let delayed = words::messages(row.delayed.filter(|delayed| *delayed > 0)?);
+            let queue = words::safe(&row.queue);
+            Some(format!(
+                "{queue} also holds {delayed} that a `delayed-retry-type` policy hides for now.\n"
+            ))
+        });
+        format!(
+            "{table}\n\n{}{note}",
+            String::from_iter(lacking.chain(delayed))
+        )
     }
 }

@@ -15,7 +15,7 @@ use crate::exit::{Code, Outcome};
 
 const QUEUE_COLUMNS: &str = "?columns=name,type,durable,auto_delete,exclusive,arguments,policy,\
     operator_policy,consumers,messages,messages_ready,\
-    messages_unacknowledged,messages_dlx";
+    messages_unacknowledged,messages_dlx,messages_delayed";
 
 pub(crate) struct Management {
     client: Client,

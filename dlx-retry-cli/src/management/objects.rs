@@ -40,6 +40,7 @@ pub(crate) struct Queue {
     pub(crate) messages_ready: Option<u64>,
     pub(crate) messages_unacknowledged: Option<u64>,
     pub(crate) messages_dlx: Option<u64>,
+    pub(crate) messages_delayed: Option<u64>,
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -6,7 +6,7 @@ use dlx_retry::testing::Broker;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::replay_limits::a_message_over_the_size_limit_stays_parked_and_the_rest_go_once;
-use crate::site::{Ran, Site};
+use crate::site::{Ran, Site, id};
 
 /// One test, because a broker of its own takes longer to start than all of this takes to run.
 #[tokio::test]
@@ -54,7 +54,7 @@ async fn holding_too_long_is_explained_and_loses_nothing(site: Site) {
 }
 
 async fn an_alarm_is_named_and_waited_out(site: Site) {
-    site.park(0..30).await;
+    site.park(0..36).await;
     let watermark = async |share| {
         site.broker
             .ctl(&["set_vm_memory_high_watermark", share])
@@ -69,6 +69,15 @@ async fn an_alarm_is_named_and_waited_out(site: Site) {
         .await
         .unwrap();
     watermark("0").await;
+    for _ in 0..2 {
+        site.dlx("list Q").await.exits(0).says("holds 36 messages");
+    }
+    let last = Vec::from_iter((30..36).map(id)).join(",");
+    site.dlx(&format!("purge Q --id {last} --yes"))
+        .await
+        .exits(0)
+        .says("Deleted 6 messages");
+
     let mut child = site.spawn("replay Q --all --yes");
     let mut notes = BufReader::new(child.stderr.take().unwrap()).lines();
     let note = tokio::time::timeout(crate::site::DEADLINE, notes.next_line()).await;

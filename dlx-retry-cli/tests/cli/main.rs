@@ -6,6 +6,7 @@ mod checking;
 mod exporting;
 mod format_1;
 mod looking;
+mod looking_harmlessly;
 mod pacing;
 mod planning;
 mod purging;

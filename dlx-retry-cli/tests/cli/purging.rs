@@ -1,8 +1,10 @@
 //! `purge`.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use dlx_retry::ParkingLot;
+use dlx_retry::lapin::BasicProperties;
 use dlx_retry::parking_lot::{Parked, Run};
 
 use crate::site::{Site, until};
@@ -64,6 +66,47 @@ async fn only_what_was_counted_is_deleted() {
     let purge = async move { lot.purge(counted, Run::default(), |_| Ok(())).await };
     assert_eq!(tokio::spawn(purge).await.unwrap().unwrap().done, 3);
     assert_eq!(site.take_numbers("Q.parked").await, [3, 4]);
+}
+
+#[tokio::test]
+async fn everything_means_nothing_that_is_parked_later_whatever_its_priority() {
+    for (old, new) in [(Some(0), None), (None, Some(9))] {
+        let site = Site::new().await;
+        let park = async |numbers: Range<u32>, priority: Option<u8>| {
+            let plain = BasicProperties::default;
+            let properties = priority.map_or(plain(), |priority| plain().with_priority(priority));
+            for number in numbers {
+                let body = number.to_string();
+                site.publish("", "Q.parked", properties.clone(), body.as_bytes())
+                    .await;
+            }
+        };
+        park(0..5, old).await;
+        let mut lot = ParkingLot::open(&site.url, &site.queue).await.unwrap();
+        let all = lot.select_all().await.unwrap();
+        park(5..45, new).await;
+
+        let purged = lot.purge(all, Run::default(), |_| Ok(())).await.unwrap();
+        assert_eq!(purged.done, 5);
+        let mut kept = site.take_numbers("Q.parked").await;
+        kept.sort_unstable();
+        assert_eq!(kept, Vec::from_iter(5..45));
+    }
+}
+
+#[tokio::test]
+async fn a_clone_of_a_replayed_selection_purges_nothing_even_with_the_same_id() {
+    let site = Site::new().await;
+    for body in [b"1", b"1", b"2"] {
+        site.publish("", "Q.parked", BasicProperties::default(), body)
+            .await;
+    }
+    let mut lot = ParkingLot::open(&site.url, &site.queue).await.unwrap();
+    let first = lot.select(Some(1), |_| true).await.unwrap();
+    let replayed = lot.replay(first.clone(), Run::default()).await.unwrap();
+    let purged = lot.purge(first, Run::default(), |_| Ok(())).await.unwrap();
+    assert_eq!((replayed.done, purged.done), (1, 0));
+    assert_eq!(site.take_numbers("Q.parked").await, [1, 2]);
 }
 
 #[tokio::test]

@@ -23,6 +23,8 @@ pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
 pub(crate) struct Site {
     pub(crate) broker: Arc<Broker>,
     pub(crate) queue: String,
+    /// With the vhost.
+    pub(crate) url: String,
     pub(crate) channel: Channel,
     connection: Connection,
     declared: Queue,
@@ -56,10 +58,27 @@ impl Site {
     }
 
     pub(crate) async fn on(broker: Arc<Broker>, describe: impl FnOnce(Queue) -> Queue) -> Self {
-        let queue = format!("cli-{:08x}", RandomState::new().hash_one(()) as u32);
-        let connection = Connection::connect(broker.url(), Default::default())
-            .await
-            .unwrap();
+        let url = broker.url().into();
+        Self::at(broker, url, unique_name(), describe).await
+    }
+
+    /// In a vhost of its own, which is named after the work queue.
+    pub(crate) async fn in_own_vhost() -> Self {
+        let (broker, name) = (Arc::new(Broker::shared().await.unwrap()), unique_name());
+        put(&broker, &format!("vhosts/{name}"), serde_json::json!({}));
+        let everything = serde_json::json!({ "configure": ".*", "write": ".*", "read": ".*" });
+        put(&broker, &format!("permissions/{name}/guest"), everything);
+        let url = format!("amqp://guest:guest@127.0.0.1:{}/{name}", broker.port());
+        Self::at(broker, url, name, |queue| queue).await
+    }
+
+    async fn at(
+        broker: Arc<Broker>,
+        url: String,
+        queue: String,
+        describe: impl FnOnce(Queue) -> Queue,
+    ) -> Self {
+        let connection = Connection::connect(&url, Default::default()).await.unwrap();
         let channel = connection.create_channel().await.unwrap();
         channel.confirm_select(Default::default()).await.unwrap();
         let site = Self {
@@ -67,6 +86,7 @@ impl Site {
             folder: tempfile::tempdir().unwrap(),
             broker,
             queue,
+            url,
             channel,
             connection,
         };
@@ -75,7 +95,7 @@ impl Site {
     }
 
     pub(crate) async fn declare(&self, policy: Policy) {
-        let declared = DeadLetterLayer::declare(self.broker.url(), self.declared.clone(), policy);
+        let declared = DeadLetterLayer::declare(&self.url, self.declared.clone(), policy);
         drop(declared.await.unwrap());
     }
 
@@ -98,7 +118,7 @@ impl Site {
             .args(last)
             .current_dir(&self.folder);
         if !line.contains("--url") {
-            command.args(["--url", self.broker.url()]);
+            command.args(["--url", &self.url]);
         }
         command
     }
@@ -263,7 +283,7 @@ impl Site {
         };
         let consumer = Consumer::new(self.declared.clone(), policy(), handler);
         let stop = CancellationToken::new();
-        let worker = Worker::new(self.broker.url()).consume(consumer);
+        let worker = Worker::new(&self.url).consume(consumer);
         tokio::spawn(worker.run_until(stop.clone().cancelled_owned()));
         Working {
             seen,
@@ -273,14 +293,31 @@ impl Site {
 
     /// Creates an object through the management API.
     pub(crate) fn put(&self, path: &str, body: Value) {
-        ureq::put(format!("{}/api/{path}", self.broker.management_url()))
-            .config()
-            .proxy(None)
-            .build()
-            .header("authorization", "Basic Z3Vlc3Q6Z3Vlc3Q=")
-            .content_type("application/json")
-            .send(body.to_string())
-            .unwrap();
+        put(&self.broker, path, body);
+    }
+
+    /// Puts a policy on the parking lot alone.
+    pub(crate) fn govern_lot(&self, definition: Value) {
+        let vhost = self
+            .url
+            .rsplit('/')
+            .next()
+            .filter(|last| *last == self.queue);
+        let pattern = format!(r"^{}\.parked$", self.queue);
+        self.put(
+            &format!("policies/{}/{}", vhost.unwrap_or("%2f"), self.queue),
+            serde_json::json!({ "pattern": pattern, "apply-to": "queues", "definition": definition }),
+        );
+    }
+
+    pub(crate) fn frame_max(&self) -> usize {
+        self.connection.configuration().frame_max() as usize
+    }
+
+    pub(crate) fn broker_is_at_least(&self, wanted: [u32; 2]) -> bool {
+        let numbers = self.broker.version().split('.');
+        let version = numbers.take(2).map(|number| number.parse::<u32>().unwrap());
+        version.ge(wanted)
     }
 
     /// The URL of a new account with these configure, write and read permissions.
@@ -369,6 +406,21 @@ impl Ran {
             .split_whitespace()
             .collect()
     }
+}
+
+fn unique_name() -> String {
+    format!("cli-{:08x}", RandomState::new().hash_one(()) as u32)
+}
+
+fn put(broker: &Broker, path: &str, body: Value) {
+    ureq::put(format!("{}/api/{path}", broker.management_url()))
+        .config()
+        .proxy(None)
+        .build()
+        .header("authorization", "Basic Z3Vlc3Q6Z3Vlc3Q=")
+        .content_type("application/json")
+        .send(body.to_string())
+        .unwrap();
 }
 
 /// With no environment, since `AMQP_ADDR` may name production.

@@ -17,6 +17,8 @@ use crate::{Error, ErrorKind};
 
 /// Time for the broker to clear up after a reader that has just ended.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// A worker is a consumer for a moment when it renews the lease, and longer on a busy machine.
+const CONSUMER_PATIENCE: Duration = Duration::from_secs(5);
 /// Each refusal is a line in the broker's log.
 const LOCK_POLL: Duration = Duration::from_millis(250);
 
@@ -48,7 +50,7 @@ pub(super) async fn take(declarer: &mut Declarer, names: &Names) -> Result<(), E
 
 /// The parking lot's depth, once nobody holds any of its messages.
 pub(super) async fn depth_once_alone(declarer: &mut Declarer, names: &Names) -> Result<u64, Error> {
-    let lot = await_no_consumers(declarer, names, PATIENCE).await?;
+    let lot = await_no_consumers(declarer, names, CONSUMER_PATIENCE).await?;
     if lot.consumer_count() > 0 {
         let message = format!(
             "someone else is reading '{}', so some of its messages are out of sight; \

@@ -3,15 +3,21 @@
 //! Start at [`ParkingLot`]. The `dlx` command is a front to this module.
 
 mod arguments;
+mod backup;
+mod copier;
 mod drain;
 mod export;
 mod fields;
 mod fold;
+mod fresh_copy;
 mod handover;
+mod lanes;
+mod limit_test;
 mod line;
 mod lock;
 mod pace;
 mod parked;
+mod put_back;
 mod reader;
 mod relapse;
 mod replay;
@@ -25,9 +31,11 @@ mod work_queue;
 
 use std::fmt;
 use std::ops::ControlFlow;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use self::copier::Copier;
 use self::drain::{Action, Drain};
 pub use self::parked::{Id, Parked};
 use self::reader::Reader;
@@ -43,6 +51,13 @@ use crate::{Address, Error, ErrorKind};
 ///
 /// A message leaves the parking lot only by an ack, sent after its copy is confirmed or saved.
 /// Anything else goes back, even if the process is killed.
+///
+/// Looking doesn't use a message up, whatever delivery limit a policy sets. To that end a message
+/// that is read is usually replaced by a fresh copy, which has the same [`Id`] and reads the same.
+/// Where no copy can be published, as in an alarm or without write permission on the exchange
+/// `QUEUE.move`, messages are requeued. If RabbitMQ before 4.3 then drops one, the call saves it to
+/// `QUEUE.parked.rescued.jsonl` in the current folder and fails. While that file is there, later
+/// calls that cannot copy fail before they take anything.
 ///
 /// ```no_run
 /// use dlx_retry::{ParkingLot, parking_lot::Run};
@@ -65,6 +80,12 @@ pub struct ParkingLot {
     reading: Arc<Link>,
     /// An alarm blocks a connection that publishes, and its acks with it.
     publishing: Arc<Link>,
+    /// For fresh copies. A look that meets an alarm leaves it blocked, so a replay cannot share it.
+    copying: Arc<Link>,
+    /// Set once the account has proved unable to publish.
+    write_refusal: Mutex<Option<Error>>,
+    /// How many messages the broker has kept out of sight after we requeued them.
+    hidden: AtomicU64,
 }
 
 impl ParkingLot {
@@ -81,11 +102,15 @@ impl ParkingLot {
             Arc::new(Link::new(source.clone(), name))
         };
         let (reading, publishing) = (link("reading"), link("replaying"));
+        let copying = link("copying");
         let lot = Self {
             connection: reading.connection().await?,
             names,
             reading,
             publishing,
+            copying,
+            write_refusal: Mutex::default(),
+            hidden: AtomicU64::new(0),
         };
         match lock::take(&mut lot.declarer(), &lot.names).await {
             Ok(()) => Ok(lot),
@@ -101,10 +126,23 @@ impl ParkingLot {
         lock::depth_once_alone(&mut self.declarer(), &self.names).await
     }
 
+    /// Whether [`depth`](Self::depth) and [`scan`](Self::scan) may miss messages, because from
+    /// RabbitMQ 4.3 a `delayed-retry-type` policy hides those that were lately requeued.
+    ///
+    /// It is true if that has happened to this reader, or if the parking lot looks empty to one
+    /// that cannot publish copies, and so has to requeue.
+    pub async fn may_hide_messages(&mut self) -> Result<bool, Error> {
+        Ok(self.hidden.load(Ordering::Relaxed) > 0
+            || (put_back::requeue_is_free(self)
+                && self.depth().await? == 0
+                && Copier::open(self).await.is_err()))
+    }
+
     /// Shows `visit` each message, in the queue's order, until it breaks. They all stay parked,
     /// though breaking with over 10,000 to go can change their order.
     ///
-    /// The broker's consumer timeout, by default 30 minutes, limits the whole scan.
+    /// The broker's consumer timeout, by default 30 minutes, limits the whole scan. Dropping its
+    /// future can leave up to 500 messages parked twice, so prefer to break.
     pub async fn scan(
         &mut self,
         mut visit: impl FnMut(Parked) -> ControlFlow<()>,
@@ -118,7 +156,10 @@ impl ParkingLot {
                 if page.is_empty() {
                     break;
                 }
-                for (_, message) in page {
+                // Before the visits, which may take long or never end.
+                let page = Vec::from_iter(page.into_iter().map(|(_, message)| message));
+                reader.put_back().await?;
+                for message in page {
                     // From RabbitMQ 4.0, priorities let a new message overtake older ones.
                     let during = began..=SystemTime::now();
                     if !message.parked_at.is_some_and(|time| during.contains(&time)) {
@@ -132,28 +173,47 @@ impl ParkingLot {
             Ok(())
         };
         let scanned = scanned.await;
-        scanned.and(reader.release().await)
+        reader.release().await.and(scanned)
     }
 
     /// Selects the messages that are `wanted`, up to `limit`. It scans the parking lot.
     pub async fn select(
         &mut self,
         limit: Option<u64>,
-        mut wanted: impl FnMut(&Parked) -> bool,
+        wanted: impl FnMut(&Parked) -> bool,
     ) -> Result<Selection, Error> {
-        let mut ids = Vec::new();
+        self.select_until(limit, wanted, || false).await
+    }
+
+    /// As [`select`](Self::select), but gives what it has so far once `stop` is true.
+    pub async fn select_until(
+        &mut self,
+        limit: Option<u64>,
+        mut wanted: impl FnMut(&Parked) -> bool,
+        mut stop: impl FnMut() -> bool,
+    ) -> Result<Selection, Error> {
+        let (mut ids, hidden_before) = (Vec::new(), self.hidden.load(Ordering::Relaxed));
         let is_full = |ids: &[Id]| limit.is_some_and(|limit| ids.len() as u64 >= limit);
         self.scan(|message| {
             if !is_full(&ids) && wanted(&message) {
                 ids.push(message.id);
             }
-            if is_full(&ids) {
+            if is_full(&ids) || stop() {
                 ControlFlow::Break(())
             } else {
                 ControlFlow::Continue(())
             }
         })
         .await?;
+        // A single one is the cost of finding the policy out, after which the rest were copied.
+        if self.hidden.load(Ordering::Relaxed) > hidden_before + 1 {
+            let message = format!(
+                "a `delayed-retry-type` policy hides the messages of '{}' for a while after each \
+                 look, unless the account can copy them; `dlx check` names the policy",
+                self.names.parked
+            );
+            return Err(Error::new(ErrorKind::Refused, message));
+        }
         Ok(ids.into_iter().collect())
     }
 
@@ -220,7 +280,7 @@ impl ParkingLot {
 
     /// Lets others in. Dropping does too, but the broker logs a lost connection.
     pub async fn close(self) {
-        self.publishing.close().await;
+        tokio::join!(self.publishing.close(), self.copying.close());
         self.reading.close().await;
     }
 
@@ -258,7 +318,7 @@ impl ParkingLot {
     }
 
     fn reader(&self) -> Reader<'_> {
-        Reader::new(self.declarer(), &self.names)
+        Reader::new(self)
     }
 
     fn declarer(&self) -> Declarer {

@@ -1,6 +1,7 @@
 //! A parked message, read from its headers.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::Hasher;
 use std::str::FromStr;
@@ -11,7 +12,7 @@ use fnv::FnvHasher;
 use lapin::BasicProperties;
 use lapin::message::Delivery;
 
-use super::{fields, fold};
+use super::{fields, fold, fresh_copy};
 use crate::record::{Arrival, Envelope, History, headers, original_properties};
 use crate::topology::Names;
 use crate::{Death, Error, Reason};
@@ -87,6 +88,14 @@ pub struct Parked {
     pub body: Bytes,
 }
 
+/// A message as the parking lot holds it.
+pub(super) struct Stored<'a> {
+    pub(super) exchange: &'a str,
+    pub(super) routing_key: &'a str,
+    pub(super) properties: &'a BasicProperties,
+    pub(super) body: Bytes,
+}
+
 impl Parked {
     /// What it has in common with messages that failed the same way: its kind, or else its error
     /// with ids and numbers folded to `*`, such as `order * not found`.
@@ -104,19 +113,32 @@ impl Parked {
     }
 
     pub(super) fn read(names: &Names, delivery: Delivery) -> Self {
-        let delivered = &delivery.properties;
-        let envelope = Envelope {
+        let stored = Stored {
             exchange: delivery.exchange.as_str(),
-            redelivered: delivery.redelivered,
+            routing_key: delivery.routing_key.as_str(),
+            properties: &delivery.properties,
+            body: delivery.data.into(),
+        };
+        Self::from_stored(names, stored)
+    }
+
+    pub(super) fn from_stored(names: &Names, stored: Stored<'_>) -> Self {
+        if let Some(unpacked) = stored.unpack(names) {
+            return unpacked;
+        }
+        let without_hops = stored.without_spent_hops();
+        let delivered = without_hops.as_ref().unwrap_or(stored.properties);
+        let envelope = Envelope {
+            exchange: stored.exchange,
+            redelivered: false,
             properties: delivered,
         };
         let (history, death) = History::of_parked(names, envelope);
         let properties = original_properties(&history, delivered);
         let properties = properties.unwrap_or_else(|| delivered.clone());
-        let (exchange, routing_key) = history.route.unwrap_or_else(|| {
-            let route = (&delivery.exchange, &delivery.routing_key);
-            (route.0.to_string(), route.1.to_string())
-        });
+        let (exchange, routing_key) = history
+            .route
+            .unwrap_or_else(|| (stored.exchange.into(), stored.routing_key.into()));
 
         // On any other message, these headers are a publisher's.
         let by_worker = death.is_none() && history.arrival != Arrival::Fresh;
@@ -152,11 +174,15 @@ impl Parked {
             handler: noted(headers::HANDLER).map(Into::into),
             host: noted(headers::HOST).map(Into::into),
             dropped_headers: noted(headers::DROPPED).map(Into::into),
-            deaths: death.map_or_else(Vec::new, |_| Death::all(delivered)),
+            deaths: match death {
+                Some(_) => Death::all(delivered),
+                None if by_worker => copied_deaths(delivered),
+                None => Vec::new(),
+            },
             exchange,
             routing_key,
             properties,
-            body: delivery.data.into(),
+            body: stored.body,
         };
         if id.is_none() {
             parked.id = parked.content_id();
@@ -182,6 +208,32 @@ impl Parked {
         hasher.write(&self.body);
         Id(hasher.finish())
     }
+}
+
+impl Stored<'_> {
+    /// `None` unless it has the header that keeps a fresh copy from being federated.
+    fn without_spent_hops(&self) -> Option<BasicProperties> {
+        headers::get(self.properties, headers::ID)?;
+        headers::get(self.properties, headers::RECEIVED_FROM)
+            .filter(|hops| **hops == fresh_copy::spent_hops())?;
+        let mut table = self.properties.headers().as_ref()?.inner().clone();
+        table.remove(headers::RECEIVED_FROM);
+        Some(self.properties.clone().with_headers(table.into()))
+    }
+
+    /// The message inside one that [`packed`](fresh_copy::packed) made.
+    fn unpack(&self, names: &Names) -> Option<Parked> {
+        headers::get(self.properties, headers::PACKED).filter(|_| self.exchange == names.moves)?;
+        Parked::from_json(str::from_utf8(&self.body).ok()?).ok()
+    }
+}
+
+fn copied_deaths(properties: &BasicProperties) -> Vec<Death> {
+    let Some(entries) = headers::get(properties, headers::DEATHS) else {
+        return Vec::new();
+    };
+    let table = BTreeMap::from([(headers::DEATH.into(), entries.clone())]);
+    Death::all(&BasicProperties::default().with_headers(table.into()))
 }
 
 fn broker_account(reason: Reason) -> &'static str {

@@ -7,10 +7,11 @@ use lapin::types::{AMQPValue, DecimalValue, FieldTable};
 use proptest::prelude::*;
 use tokio::time::Instant;
 
+use super::backup::limit_reached;
 use super::fold::fold;
 use super::pace::Pace;
 use super::relapse::{Relapse, Tally};
-use super::{Parked, Run, Selection};
+use super::{Parked, Run, Selection, fresh_copy};
 use crate::record::headers::{self, from_text};
 use crate::seeded;
 use crate::topology::Names;
@@ -151,6 +152,41 @@ fn a_clone_of_a_selection_takes_only_what_the_original_left() {
     clone.begin();
     let claims = [removed, left].map(|id| clone.claim(id).is_some());
     assert_eq!(claims, [false, true]);
+}
+
+#[test]
+fn a_fresh_copy_reads_the_same_and_carries_nothing_that_the_broker_acts_on() {
+    let names = Names::new("orders").unwrap();
+    for mut message in [fixture(0), fixture(1)] {
+        let keys = AMQPValue::FieldArray(vec![from_text("audit")].into());
+        message.properties = (message.properties.with_user_id("shop".into()))
+            .with_expiration("5".into())
+            .with_headers(table([("CC", keys)]));
+        let copy = fresh_copy::plain(&names, &message, Some(7), 4096).unwrap();
+        assert_eq!(copy.read(&names), message);
+        assert_eq!(copy.body, message.body);
+        let live = (copy.properties.user_id(), copy.properties.expiration());
+        assert_eq!(live, (&None, &None));
+        let names = headers::all(&copy.properties).map(|(name, _)| name.as_str());
+        let foreign = Vec::from_iter(names.filter(|name| !name.starts_with(headers::PREFIX)));
+        assert_eq!(foreign, [headers::RECEIVED_FROM]);
+    }
+}
+
+#[test]
+fn headers_that_do_not_fit_a_frame_are_packed_and_never_dropped() {
+    let (names, mut message) = (Names::new("orders").unwrap(), fixture(0));
+    let filler = table([("filler", from_text("x".repeat(4000)))]);
+    message.properties = message.properties.with_headers(filler);
+    assert!(fresh_copy::plain(&names, &message, None, 4096).is_none());
+    assert_eq!(fresh_copy::packed(&message).read(&names), message);
+}
+
+#[test]
+fn a_delivery_limit_is_blamed_only_for_about_all_of_the_most_delivered() {
+    let counts = [[5; 10], [2; 10]].concat();
+    let limits = [0, 2, 9, 10, 19, 20].map(|missing| limit_reached(&counts, missing));
+    assert_eq!(limits, [None, None, Some(5), Some(5), Some(2), Some(2)]);
 }
 
 #[test]

@@ -27,6 +27,13 @@ pub(crate) const HANDLER: &str = "dlx-retry-handler";
 pub(crate) const HOST: &str = "dlx-retry-host";
 pub(crate) const DROPPED: &str = "dlx-retry-dropped-headers";
 
+/// On the fresh copy that a look leaves of what the broker parked: its `x-death`.
+pub(crate) const DEATHS: &str = "dlx-retry-deaths";
+/// On any fresh copy: a random number, by which the look that made it knows it again.
+pub(crate) const COPIED_BY: &str = "dlx-retry-copied-by";
+/// On a parked message whose body is the export of the real one.
+pub(crate) const PACKED: &str = "dlx-retry-packed";
+
 /// Added on the way in, by `amqp::screen`, to a message that lapin could not have parsed.
 pub(crate) const UNREADABLE: &str = "dlx-retry-unreadable";
 /// The bytes that could not be parsed. They travel on as the publisher's own headers do.

@@ -1,0 +1,63 @@
+//! Finds out whether a requeue would reach the parking lot's delivery limit, before RabbitMQ 4.3.
+//!
+//! Only a message in this very queue can show that. So one is copied, which makes the original a
+//! spare, and the spare is requeued until it has been delivered more often than any other.
+
+use super::Id;
+use super::copier::Copier;
+use super::lanes::{self, Lanes, Taken};
+use super::reader::{MAX_PAGE, PAGE_BYTES};
+use crate::Error;
+
+const PAGE: u16 = 32;
+/// The most messages, and bytes, that are held in memory to get to a spare.
+const FRONT: (usize, usize) = (4 * MAX_PAGE, 2 * PAGE_BYTES);
+/// One delivery for this walk, and two for later ones that are killed before they can test.
+const MARGIN: u32 = 3;
+/// Each is a round trip. Past this, copies start the counts afresh.
+const MOST_REQUEUES: u32 = 50;
+
+/// Gives the spare's id if requeuing is harmless. Its copy is then at the back of the queue.
+pub(super) async fn run(
+    copier: &Copier<'_>,
+    lanes: &mut Lanes<'_>,
+    front: &mut Vec<Taken>,
+) -> Result<Option<Id>, Error> {
+    // A requeued message goes behind those requeued earlier, so we have to hold all of those for
+    // the spare to come straight back.
+    let mut bytes = 0;
+    while front.last().is_none_or(|last| last.redelivered) {
+        let page = lanes.take(if front.is_empty() { 1 } else { PAGE }).await?;
+        let ended = page.is_empty();
+        bytes += page.iter().map(|taken| taken.size).sum::<usize>();
+        front.extend(page);
+        if ended || front.len() > FRONT.0 || bytes > FRONT.1 {
+            return Ok(None);
+        }
+    }
+    let highest = front.iter().map(|taken| taken.delivery_count).max();
+    let requeues = highest.unwrap_or(0).saturating_add(MARGIN);
+    if requeues > MOST_REQUEUES {
+        return Ok(None);
+    }
+    let Some(mut spare) = lanes.take(1).await?.pop() else {
+        return Ok(None);
+    };
+    if copier.park_unchanged(&spare.message).await.is_err() {
+        front.push(spare);
+        return Ok(None);
+    }
+    let id = spare.message.id;
+    for _ in 0..requeues {
+        lanes.requeue_page(&spare.tag).await?;
+        match lanes.take(1).await?.pop() {
+            Some(next) if next.redelivered && next.message.id == id => spare = next,
+            other => {
+                front.extend(other);
+                return Ok(None);
+            }
+        }
+    }
+    lanes::ack(&[spare.tag]).await?;
+    Ok(Some(id))
+}
