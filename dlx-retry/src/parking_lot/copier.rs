@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures_util::future::join_all;
 use lapin::BasicProperties;
@@ -11,20 +12,20 @@ use tokio::time::sleep;
 use super::fresh_copy::{self, FreshCopy};
 use super::lanes::{self, Taken, taken_back};
 use super::{POLL, Parked, ParkingLot};
-use crate::amqp::{Connection, Publish, Sender};
+use crate::amqp::{Connection, Publish, Sender, is_too_large};
 use crate::topology::Names;
 use crate::{Error, ErrorKind, lock};
 
 /// The most copies that await a confirm, and so the most that a kill can duplicate.
 const WINDOW: usize = 500;
-/// A body over the broker's size limit closes the channel, and leaves the copies beside it
-/// unconfirmed. So one that might be goes alone.
-const LARGE_BODY: usize = 1 << 20;
 
 pub(super) struct Copier<'a> {
     names: &'a Names,
     connection: Arc<Connection>,
     sender: Sender,
+    /// The largest body that the broker has taken. One over its size limit closes the channel, and
+    /// leaves the copies beside it unconfirmed, so a larger one goes alone.
+    largest: AtomicUsize,
 }
 
 /// What became of the messages that were to be replaced. Those that were not are still held.
@@ -55,6 +56,7 @@ impl<'a> Copier<'a> {
             names: &lot.names,
             connection,
             sender: Sender::new(link),
+            largest: AtomicUsize::new(0),
         };
         // Only a publish shows an alarm, and a real copy would arrive as a duplicate when that
         // ends. This one reaches no queue. It has a body, as an alarm lets an empty one through.
@@ -88,8 +90,9 @@ impl<'a> Copier<'a> {
         // So the first copy goes alone, and gets a second try.
         let (mut window, mut fruitless) = (1, 0);
         while !waiting.is_empty() && fruitless < 2 && outcome.obstacle.is_none() {
+            let largest = self.largest.load(Ordering::Relaxed);
             let small = waiting.iter().take(window);
-            let small = small.take_while(|(_, copy)| copy.body.len() < LARGE_BODY);
+            let small = small.take_while(|(_, copy)| copy.body.len() <= largest);
             let size = small.count().max(1);
             let batch = Vec::from_iter(waiting.drain(..size));
             if !batch.iter().all(|(taken, _)| taken.tag.is_ours()) {
@@ -148,7 +151,9 @@ impl<'a> Copier<'a> {
     }
 
     async fn publish(&self, copy: &FreshCopy) -> Result<(), Error> {
-        self.send(copy.publish(self.names)).await
+        self.send(copy.publish(self.names)).await?;
+        self.largest.fetch_max(copy.body.len(), Ordering::Relaxed);
+        Ok(())
     }
 
     /// The sender would wait for an alarm to end, and an operator may be here to end it.
@@ -171,7 +176,7 @@ impl<'a> Copier<'a> {
 
 /// A nack, as opposed to a refusal that closed the channel.
 fn is_full(error: &Error) -> bool {
-    error.kind() == ErrorKind::Refused && error.reply_code().is_none()
+    error.kind() == ErrorKind::Refused && error.reply_code().is_none() && !is_too_large(error)
 }
 
 fn uncopyable() -> Error {
