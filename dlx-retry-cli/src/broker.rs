@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use dlx_retry::{Address, ParkingLot};
 
 use crate::exit::{Code, Outcome};
+use crate::terminal;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Broker")]
@@ -75,9 +76,18 @@ impl Broker {
         work: impl AsyncFnOnce(&mut ParkingLot) -> Outcome<T>,
     ) -> Outcome<T> {
         let mut lot = ParkingLot::open(self.address()?, queue).await?;
+        warn_if_untested(lot.untested_server());
         let outcome = work(&mut lot).await;
         lot.close().await;
         outcome
+    }
+}
+
+pub(crate) fn warn_if_untested(server: Option<String>) {
+    if let Some(server) = server {
+        terminal::tell(format!(
+            "warning: the server, {server}, isn't RabbitMQ, and is untested"
+        ));
     }
 }
 

@@ -89,6 +89,12 @@ impl Gauge {
         Ok(depths)
     }
 
+    /// The server's name and version, if it isn't RabbitMQ. No other server has been tested.
+    pub async fn untested_server(&self) -> Result<Option<String>, Error> {
+        let server = self.link.connection().await?.server();
+        Ok(server.untested().map(Into::into))
+    }
+
     /// Closes the connection. Dropping does too, but the broker logs it as lost.
     pub async fn close(self) {
         self.link.close().await;

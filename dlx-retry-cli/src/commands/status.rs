@@ -7,7 +7,7 @@ use dlx_retry::{Gauge, Role};
 use dlx_retry_syntax::parse_duration;
 use serde_json::json;
 
-use crate::broker::Broker;
+use crate::broker::{Broker, warn_if_untested};
 use crate::exit::{Code, Outcome};
 use crate::management::{self, Management};
 use crate::shape::Shape;
@@ -54,7 +54,9 @@ pub(crate) async fn run(args: Args, broker: &Broker, json: bool) -> Outcome {
         (Some(management), _) => Source::Management(management),
         (None, Some(queue)) => {
             let topology = args.shape.topology(queue)?;
-            Source::Amqp(Box::new(Gauge::new(broker.address()?, &topology)))
+            let gauge = Gauge::new(broker.address()?, &topology);
+            warn_if_untested(gauge.untested_server().await?);
+            Source::Amqp(Box::new(gauge))
         }
         (None, None) => {
             let message = "AMQP cannot list queues; name a work queue, or give --management URL";

@@ -7,6 +7,7 @@ mod exporting;
 mod format_1;
 mod looking;
 mod looking_harmlessly;
+mod other_servers;
 mod pacing;
 mod planning;
 mod purging;

@@ -121,6 +121,11 @@ impl ParkingLot {
         }
     }
 
+    /// The server's name and version, if it isn't RabbitMQ. No other server has been tested.
+    pub fn untested_server(&self) -> Option<String> {
+        self.connection.server().untested().map(Into::into)
+    }
+
     /// How many messages are parked.
     pub async fn depth(&mut self) -> Result<u64, Error> {
         lock::depth_once_alone(&mut self.declarer(), &self.names).await

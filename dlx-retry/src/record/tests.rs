@@ -56,6 +56,7 @@ fn stamp(failures: u32, cause: Option<&Cause>) -> Stamp<'_> {
         interruptions: 1,
         first_failure: Some(time),
         parked: cause.map(|cause| Parked {
+            kind: cause.kind,
             id: 0xabc,
             cause,
             time: time + Duration::from_millis(1500),
