@@ -1,22 +1,22 @@
 //! A broker in a container.
 //!
-//! Everything goes through the `docker` command. Docker's client libraries ignore its contexts,
-//! so with Colima and the like they would look for another engine than the one that we found.
+//! Apart from the launch, everything goes through the `docker` command, because other processes do
+//! it too: the reaper, and the other tests of the run.
 
-use std::net::{Ipv4Addr, SocketAddr};
+mod launch;
+
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::net::lookup_host;
 
-use super::builder::{ERLANG_FLAGS, FILE_VARIABLES};
+use self::launch::launch;
 use super::error::{BrokerError, Context};
 use super::{Broker, BrokerBuilder, Details, Ports, Program, Reaper, probe};
 
 const AMQP: u16 = 5672;
 const AMQPS: u16 = 5671;
 const MANAGEMENT: u16 = 15672;
-const CONFIG_PARENT: &str = "/etc";
-const CONFIG_FOLDER: &str = "dlx-retry";
 
 fn docker(args: &[&str]) -> Program {
     Program::new("docker").args(args)
@@ -81,49 +81,6 @@ pub(super) async fn start(image: &str, builder: &BrokerBuilder) -> Result<Broker
         }),
         Err(error) => Err(error.with_log(&log(&name).await)),
     }
-}
-
-async fn launch(name: &str, image: &str, builder: &BrokerBuilder) -> Result<(), BrokerError> {
-    let dir = format!("{CONFIG_PARENT}/{CONFIG_FOLDER}");
-    let ports = Ports {
-        amqp: AMQP,
-        tls: builder.tls.then_some(AMQPS),
-    };
-    let files = builder.render(&dir, Ipv4Addr::UNSPECIFIED, ports, MANAGEMENT)?;
-    let archive = archive(&files).cannot("pack the broker's files")?;
-
-    let published = [AMQP, MANAGEMENT].into_iter().chain(ports.tls);
-    docker(&["create", "--name", name])
-        .args(published.map(|port| format!("--publish=127.0.0.1::{port}")))
-        .args(FILE_VARIABLES.map(|(variable, file)| format!("--env={variable}={dir}/{file}")))
-        .args([format!(
-            "--env=RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS={ERLANG_FLAGS}"
-        )])
-        .args([image])
-        .output()
-        .await?;
-    // Not a mount, because an engine in a virtual machine may not see our temporary directory.
-    let copy = docker(&["cp", "-", &format!("{name}:{CONFIG_PARENT}")]);
-    copy.feed(&archive).await?;
-    docker(&["start", name]).output().await.map(drop)
-}
-
-/// Everyone may read the files, since the official image runs the broker as a user of its own.
-fn archive(files: &[(String, Vec<u8>)]) -> std::io::Result<Vec<u8>> {
-    let mut archive = tar::Builder::new(Vec::new());
-    let mut add = |kind, mode, path: &str, contents: &[u8]| {
-        let mut header = tar::Header::new_gnu();
-        header.set_entry_type(kind);
-        header.set_mode(mode);
-        header.set_size(contents.len() as u64);
-        archive.append_data(&mut header, path, contents)
-    };
-    add(tar::EntryType::Directory, 0o755, CONFIG_FOLDER, &[])?;
-    for (name, contents) in files {
-        let path = format!("{CONFIG_FOLDER}/{name}");
-        add(tar::EntryType::Regular, 0o644, &path, contents)?;
-    }
-    archive.into_inner()
 }
 
 async fn await_boot(
