@@ -48,7 +48,7 @@ impl Gauge {
         let names = topology.names.clone();
         let beside = topology.base().queues.into_iter().map(|queue| queue.name);
         let mut queues: Vec<_> = beside
-            .chain([names.work.clone(), names.forward.clone()])
+            .chain([&names.work, &names.forward, &names.outage].map(String::clone))
             .filter_map(|name| Some((Role::of(&names.work, &name)?, name)))
             .collect();
         queues.sort();
@@ -81,10 +81,11 @@ impl Gauge {
                 Err(_) => {}
             }
         }
-        // The broker logs an error for each miss, and most topologies have no forward queue.
-        if !depths.iter().any(|depth| depth.role == Role::Forward) {
-            self.queues.retain(|(role, _)| *role != Role::Forward);
-        }
+        // The broker logs an error for each miss, and most topologies have neither of these.
+        self.queues.retain(|(role, _)| {
+            !matches!(role, Role::Forward | Role::Outage)
+                || depths.iter().any(|depth| depth.role == *role)
+        });
         depths.reverse();
         Ok(depths)
     }

@@ -34,8 +34,9 @@ pub struct Health(watch::Receiver<Vec<Entry>>);
 #[derive(Debug)]
 struct Entry {
     queue: String,
-    /// Never `Stalled`: that is a consumer that is otherwise `Consuming`.
+    /// The subscription's. A consumer that is paused or stalled is otherwise `Consuming`.
     status: Status,
+    paused: bool,
     stall: Option<Error>,
 }
 
@@ -43,12 +44,15 @@ impl Entry {
     fn stall(&self) -> Option<&Error> {
         self.stall
             .as_ref()
-            .filter(|_| self.status == Status::Consuming)
+            .filter(|_| self.status == Status::Consuming && !self.paused)
     }
 
     fn status(&self) -> Status {
-        self.stall()
-            .map_or(self.status, |cause| Status::Stalled(cause.kind()))
+        match self.stall() {
+            Some(cause) => Status::Stalled(cause.kind()),
+            None if self.paused && self.status == Status::Consuming => Status::Paused,
+            None => self.status,
+        }
     }
 }
 
@@ -127,16 +131,26 @@ impl HealthSender {
                 None => entries.push(Entry {
                     queue: queue.into(),
                     status,
+                    paused: false,
                     stall: None,
                 }),
             },
         );
     }
 
+    pub(crate) fn set_paused(&self, queue: &str, paused: bool) {
+        self.change(queue, |entry| entry.paused = paused);
+    }
+
     pub(crate) fn set_stall(&self, queue: &str, cause: Option<Error>) {
+        let cause = cause.map(|cause| cause.on_queue(queue));
+        self.change(queue, |entry| entry.stall = cause);
+    }
+
+    fn change(&self, queue: &str, change: impl FnOnce(&mut Entry)) {
         self.0.send_modify(|entries| {
             if let Some(entry) = entries.iter_mut().find(|entry| entry.queue == queue) {
-                entry.stall = cause.map(|cause| cause.on_queue(queue));
+                change(entry);
             }
         });
     }

@@ -2,6 +2,7 @@
 
 mod declarer;
 mod lease;
+mod outage_queue;
 mod ownership;
 mod setup;
 mod trouble;
@@ -76,6 +77,7 @@ pub(crate) struct ManagedQueue {
     holding_refusals: Cooldown,
     repair_wanted: Notify,
     seen_old_broker: AtomicBool,
+    has_outage_queue: AtomicBool,
 }
 
 #[derive(Default)]
@@ -118,6 +120,7 @@ impl ManagedQueue {
             holding_refusals: Cooldown::new(Duration::from_secs(1), Duration::from_secs(60)),
             repair_wanted: Notify::new(),
             seen_old_broker: AtomicBool::new(false),
+            has_outage_queue: AtomicBool::new(false),
         }))
     }
 
@@ -251,6 +254,9 @@ impl ManagedQueue {
             .chosen
             .iter()
             .for_each(|holding| chosen.add(self.topology.holding(*holding)));
+        if self.has_outage_queue() {
+            chosen.add(self.topology.outage_queue());
+        }
         setup.parts(&chosen).await?;
         Ok(findings)
     }

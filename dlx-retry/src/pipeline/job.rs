@@ -29,7 +29,8 @@ pub(crate) enum Settlement {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
     WorkQueue,
-    /// Taken from the work queue to see whether an outage is over.
+    OutageQueue,
+    /// Taken from one of those to see whether an outage is over.
     Probe {
         charged: bool,
     },

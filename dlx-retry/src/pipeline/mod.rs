@@ -209,7 +209,11 @@ impl Pipeline {
                 job.hold = Some(self.gate.barrier.hold()).into();
                 job.near_limit = near_limit;
             }
-            triage
+            let set_aside = source == Source::WorkQueue && self.queue.has_outage_queue();
+            match triage {
+                None if set_aside && self.is_paused() => Some(self.case(&job).set_aside()),
+                triage => triage,
+            }
         };
         job
     }

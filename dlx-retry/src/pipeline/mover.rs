@@ -29,16 +29,20 @@ impl Pipeline {
         fault: Option<&Fault>,
         mut turn: Turn<'_>,
     ) -> Option<Outcome> {
+        let stays_aside = self.is_paused() || job.source == Source::OutageQueue;
+        if plan.to == Destination::WorkQueue && stays_aside && self.queue.has_outage_queue() {
+            plan.to = Destination::OutageQueue;
+        }
         let (mut copy, mut cause) = self.prepare(job, plan, fault);
         if !copy.whole {
             match (plan.to, plan.if_stuck) {
                 (Destination::ParkingLot(_), _) => {}
-                (Destination::Holding(_) | Destination::WorkQueue, IfStuck::Wait) => {
+                // Bookkeeping is not worth a publisher's header.
+                (Destination::Suspects, _) => return None,
+                (_, IfStuck::Wait | IfStuck::RunOnceResumed) => {
                     plan.to = Destination::ParkingLot(Reason::Unmovable);
                     (copy, cause) = self.prepare(job, plan, fault);
                 }
-                // Bookkeeping is not worth a publisher's header.
-                (Destination::Suspects, _) => return None,
                 (_, instead) => return self.instead(job, instead).await,
             }
         }
@@ -51,7 +55,8 @@ impl Pipeline {
             self.parked(job, cause, fault).await;
         }
         let outcome = match (plan.to, arrived) {
-            (Destination::WorkQueue, _) | (_, Destination::WorkQueue) => Outcome::Requeued,
+            (Destination::WorkQueue | Destination::OutageQueue, _)
+            | (_, Destination::WorkQueue | Destination::OutageQueue) => Outcome::Requeued,
             (Destination::ParkingLot(_), Destination::Holding(via)) => {
                 Outcome::Postponed(via.delay)
             }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::{
-    OwnedRwLockWriteGuard, OwnedSemaphorePermit, RwLock, RwLockReadGuard, Semaphore,
+    Mutex, OwnedRwLockWriteGuard, OwnedSemaphorePermit, RwLock, RwLockReadGuard, Semaphore,
 };
 
 use super::Job;
@@ -39,6 +39,16 @@ pub(crate) enum Pass {
 }
 
 impl Pass {
+    /// As `for_slot`, but of the jobs that share `door` only one stands in line at a time. That
+    /// leaves most slots to other jobs while there are any.
+    pub(crate) fn for_spare_slot(slots: &Arc<Semaphore>, door: &Arc<Mutex<()>>) -> Self {
+        let (slots, door) = (slots.clone(), door.clone());
+        Self::InLine(Box::pin(async move {
+            let _first = door.lock().await;
+            slots.acquire_owned().await.ok()
+        }))
+    }
+
     pub(crate) fn for_slot(slots: &Arc<Semaphore>, job: &Job) -> Self {
         // Unconstrained, or a task that has used up its budget would not join the line yet.
         let line = || {

@@ -147,6 +147,7 @@ impl Pipeline {
         match destination {
             Destination::Holding(holding) => names.holding(holding),
             Destination::WorkQueue => names.work.clone(),
+            Destination::OutageQueue => names.outage.clone(),
             Destination::Suspects => names.suspects.clone(),
             Destination::ParkingLot(_) => names.parked.clone(),
         }
@@ -277,6 +278,7 @@ impl Sending<'_, '_> {
                 self.pipeline.move_waits.notify_waiters();
                 None
             }
+            IfStuck::RunOnceResumed => (!self.pipeline.is_paused()).then_some(IfStuck::Run),
             // Waiting keeps the error for the parked copy, so wait while there is room.
             IfStuck::Nack(_) if !self.is_crowded() => None,
             instead => Some(instead),

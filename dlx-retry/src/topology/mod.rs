@@ -46,6 +46,7 @@ pub struct Topology {
     pub(crate) schedule: Schedule,
     holdings: BTreeSet<Holding>,
     old_broker: bool,
+    pauses: bool,
     /// The side queues that are someone else's. The parking lot takes their place.
     foreign: BTreeSet<SideQueue>,
 }
@@ -67,6 +68,7 @@ impl Topology {
             schedule,
             holdings,
             old_broker: false,
+            pauses: false,
             foreign: BTreeSet::new(),
         })
     }
@@ -83,6 +85,14 @@ impl Topology {
             .take(last + 1)
             .map(|delay| Holding { step: None, delay });
         self.holdings.extend(holdings);
+        self
+    }
+
+    /// Adds the queue that [`pause_on_outage`](crate::Consumer::pause_on_outage) uses. A worker
+    /// that may declare adds it by itself.
+    #[must_use]
+    pub fn pause_on_outage(mut self) -> Self {
+        self.pauses = true;
         self
     }
 
@@ -132,6 +142,9 @@ impl Topology {
         all.add(self.base());
         all.add(self.dead_letters());
         all.add(self.inlets());
+        if self.pauses {
+            all.add(self.outage_queue());
+        }
         if self.obstacle_to_nack().is_none() {
             all.add(self.ladder());
             all.add(self.pointer());
@@ -205,6 +218,10 @@ impl Topology {
             base.queues.push(keeping(&names.forward, None));
         }
         base
+    }
+
+    pub(crate) fn outage_queue(&self) -> Parts {
+        self.reached_by_move(keeping(&self.names.outage, Some(consumer_timeout())))
     }
 
     pub(crate) fn move_exchange(&self) -> ExchangePart {

@@ -38,6 +38,8 @@ pub(crate) enum Destination {
     Holding(Holding),
     /// The back of the work queue.
     WorkQueue,
+    /// What stands in for that during a pause, if the work queue might drop messages.
+    OutageQueue,
     Suspects,
     ParkingLot(Reason),
 }
@@ -48,6 +50,8 @@ pub(crate) enum IfStuck {
     Wait,
     /// Wait, but nack into this holding queue before such messages fill the prefetch window.
     Nack(Holding),
+    /// Wait while the consumer is paused, and then run the handler.
+    RunOnceResumed,
     /// The move was only bookkeeping: run the handler.
     Run,
     /// The move was only bookkeeping: let the broker requeue it.
@@ -179,7 +183,7 @@ impl Case<'_> {
                 holdings.retain(|other| other.delay >= wanted.delay && *other != wanted);
                 holdings
             }
-            Destination::WorkQueue => holdings,
+            Destination::WorkQueue | Destination::OutageQueue => holdings,
             // It comes back through the work queue, again and again, so that must drop nothing.
             Destination::ParkingLot(_) if self.abilities.counts_deliveries => {
                 let retry = self.schedule.holding_for(self.policy.scaled(PARKING_RETRY));
@@ -227,6 +231,14 @@ impl Case<'_> {
         let unmarked =
             self.abilities.counts_deliveries && !self.on_trial && self.interruptions() == 0;
         (!unmarked).then(|| self.to_the_back())
+    }
+
+    /// The move for a delivery that arrives during a pause.
+    pub(crate) fn set_aside(&self) -> Move {
+        Move {
+            interruptions: self.history.noted_interruptions,
+            ..self.unchanged(Destination::OutageQueue, IfStuck::RunOnceResumed)
+        }
     }
 
     pub(crate) fn to_the_back(self) -> Move {

@@ -157,10 +157,14 @@ impl<S> Consumer<S> {
 
     /// Stops consuming once this many different messages, at least 2, have failed in a row.
     ///
-    /// While paused it stays subscribed and holds one delivery, so that the broker doesn't delete
-    /// the queue as unused. It tries a few messages after 1 s, and at doubling intervals up to 30 s,
-    /// and resumes when one succeeds. Those tries cost no retries. The failures before the pause do,
-    /// so give the policy at least one retry.
+    /// While paused it tries a few messages after 1 s, and at doubling intervals up to 30 s, and
+    /// resumes when one succeeds. Those tries cost no retries. The failures before the pause do, so
+    /// give the policy at least one retry.
+    ///
+    /// Messages wait in the work queue if that is a quorum queue that this worker declared, which
+    /// parks whatever it expires. Any other may have a TTL or a length limit that drops them, so the
+    /// worker moves them, unrun, to the queue `Q.wait.outage`, and consumes that too. Only consumers
+    /// with this setting read it, so let it empty before you take the setting away.
     pub fn pause_on_outage(mut self, failures: usize) -> Self {
         self.plan.settings.outage_threshold = Some(failures);
         self

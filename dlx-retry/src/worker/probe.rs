@@ -15,7 +15,7 @@ use tracing::{Instrument, info, warn};
 use super::subscription::Subscription;
 use super::supervisor::Supervisor;
 use crate::amqp::pause_after;
-use crate::pipeline::{Fetcher, Outage, Pass, Source};
+use crate::pipeline::{Fetcher, Outage, Source};
 use crate::{Error, Outcome, Status};
 
 const FIRST_WAIT: Duration = Duration::from_secs(1);
@@ -50,16 +50,15 @@ impl Supervisor {
     }
 
     pub(super) async fn subscribe_narrowly(&self) -> Result<Subscription, Error> {
-        let queue = &self.pipeline.queue;
-        Subscription::open(queue.control.connection().await?, queue.name(), 1).await
+        let connection = self.pipeline.queue.control.connection().await?;
+        Subscription::open(connection, self.queue_name(), 1).await
     }
 
     /// Cancels the subscription, and treats what it still holds like any other delivery.
     pub(super) async fn end(&self, mut narrow: Subscription) {
         for delivery in narrow.cancel(&self.line.give_up).await {
             let pipeline = self.pipeline.clone();
-            let job = pipeline.admit(delivery, Source::WorkQueue, &self.line);
-            let pass = Some(Pass::for_slot(&self.slots, &job));
+            let (job, pass) = self.admit(delivery, &self.line);
             let channel = narrow.channel.clone();
             let processed = async move {
                 drop(pipeline.process(job, pass).await);
@@ -124,7 +123,7 @@ impl Supervisor {
         fetcher: &mut Fetcher<'_>,
         last_tried: &mut Option<u64>,
     ) -> Result<Option<&'static str>, Error> {
-        let behind = fetcher.depth(self.pipeline.queue.name()).await? as usize;
+        let behind = fetcher.depth(self.queue_name()).await? as usize;
         for _ in 0..outage.threshold.min(behind + 1) {
             let Ok(next) = timeout(DELIVERY_WAIT, subscription.deliveries.next()).await else {
                 return Ok(Some(match behind {

@@ -1,4 +1,4 @@
-//! One subscription to the work queue, from `basic.consume` until it is lost or drained.
+//! One subscription to a queue, from `basic.consume` until it is lost or drained.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use super::subscription::{Subscription, timed_out};
 use super::supervisor::Supervisor;
 use crate::amqp::{Connection, short};
 use crate::managed::Declarer;
-use crate::pipeline::{Batch, Line, Pass, Source};
+use crate::pipeline::{Batch, Line};
 use crate::scheduling::step_aside;
 use crate::{Error, ErrorKind, Status};
 
@@ -54,15 +54,10 @@ pub(super) struct Session<'a> {
 impl<'a> Session<'a> {
     pub(super) async fn open(supervisor: &'a Supervisor) -> Result<Self, Error> {
         let queue = &supervisor.pipeline.queue;
-        let connection = queue.ensure().await?;
-        // Such a queue may delete a message at its delivery limit, so a redelivery must be movable
-        // at once: on a flapping link, there may never be time to connect first.
-        if !queue.abilities().counts_deliveries {
-            queue.moves.prepare(&queue.topology.names.moves).await;
-        }
+        let connection = supervisor.prepare().await?;
         let began = Instant::now();
         let subscription =
-            Subscription::open(connection, queue.name(), supervisor.prefetch).await?;
+            Subscription::open(connection, supervisor.queue_name(), supervisor.prefetch).await?;
         // From here on, deleting the queue cancels us. Before, it could have been swapped unseen.
         if queue.abilities().ladder && !queue.unchanged_since(Instant::now()).await {
             return Err(Error::new(
@@ -116,7 +111,7 @@ impl<'a> Session<'a> {
         let give_up = &supervisor.line.give_up;
         subscription.within_grace(give_up, settler).await;
         if let Some(before) = consumers_before {
-            let queue = supervisor.pipeline.queue.name();
+            let queue = supervisor.queue_name();
             let applied = acks_applied(&subscription.connection, queue, before);
             let applied = timeout(ACKS_PATIENCE, applied);
             subscription.within_grace(give_up, applied).await;
@@ -142,7 +137,7 @@ impl<'a> Session<'a> {
             std::future::pending().await
         };
         let paused = async {
-            match &supervisor.pipeline.outage {
+            match supervisor.outage() {
                 Some(outage) => outage.paused().await,
                 None => std::future::pending().await,
             }
@@ -154,7 +149,7 @@ impl<'a> Session<'a> {
             () = started => {}
             ended = self.dispatch_all() => return Err(ended),
             error = connection.lost() => return Err(error),
-            Err(error) = watchdog(&connection, supervisor.pipeline.queue.name(), &delivered) => return Err(error),
+            Err(error) = watchdog(&connection, supervisor.queue_name(), &delivered) => return Err(error),
         }
         supervisor.has_started();
         let shutting_down = supervisor.line.shutdown.is_cancelled();
@@ -170,7 +165,7 @@ impl<'a> Session<'a> {
 
         let mut consumers_before = None;
         if supervisor.prefetch >= BROKERS_ACK_WINDOW {
-            let counted = count_consumers(&connection, supervisor.pipeline.queue.name());
+            let counted = count_consumers(&connection, supervisor.queue_name());
             // With no answer in time, wait until the queue has no consumer at all.
             consumers_before = timeout(BROKERS_PATIENCE, counted).await.unwrap_or(Some(1));
         }
@@ -223,8 +218,7 @@ impl<'a> Session<'a> {
             self.supervisor.has_started();
         }
         let pipeline = self.supervisor.pipeline.clone();
-        let job = pipeline.admit(delivery, Source::WorkQueue, &self.line);
-        let pass = Some(Pass::for_slot(&self.supervisor.slots, &job));
+        let (job, pass) = self.supervisor.admit(delivery, &self.line);
         // A broken service reaches the supervisor through `Pipeline::broken`.
         self.jobs
             .spawn(async move { drop(pipeline.process(job, pass).await) }.in_current_span());

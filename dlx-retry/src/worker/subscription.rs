@@ -1,4 +1,4 @@
-//! A consumer of the work queue, on a channel of its own.
+//! A consumer of one queue, on a channel of its own.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -3,16 +3,18 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::sync::Semaphore;
+use lapin::message::Delivery;
+use tokio::sync::{Semaphore, SetOnce};
 use tokio::time::{Instant, sleep};
 use tokio_util::task::TaskTracker;
+use tracing::warn;
 
 use super::session::Session;
 use super::subscription::Subscription;
-use crate::amqp::pause_after;
+use crate::amqp::{Connection, pause_after};
 use crate::health::HealthSender;
 use crate::managed::{Access, ManagedQueue, Trouble};
-use crate::pipeline::{Gate, Hold, Inner, Line, Pipeline};
+use crate::pipeline::{Gate, Hold, Inner, Job, Line, Outage, Pass, Pipeline, Source};
 use crate::{Consumer, Error, Status, lock};
 
 /// A session that ends sooner than this doesn't reset the pause between tries.
@@ -20,16 +22,24 @@ const STEADY: Duration = Duration::from_secs(2);
 /// The longest that one consumer's start holds up the others' handlers.
 const START_PATIENCE: Duration = Duration::from_secs(5);
 
+/// A consumer that pauses with an outage queue has two, which share its handlers. The one on the work
+/// queue then never stops, and sets aside what arrives during a pause. The other pauses and probes.
 pub(super) struct Supervisor {
+    /// `WorkQueue` or `OutageQueue`.
+    source: Source,
     pub(super) pipeline: Arc<Pipeline>,
     /// The worker's signals. It serves the deliveries that are fetched one by one.
     pub(super) line: Arc<Line>,
-    pub(super) slots: Arc<Semaphore>,
+    slots: Arc<Semaphore>,
+    /// See `Pass::for_spare_slot`.
+    door: Arc<tokio::sync::Mutex<()>>,
     pub(super) prefetch: u16,
     pub(super) jobs: TaskTracker,
     pub(super) trouble: Trouble,
     /// Keeps the worker's other consumers from crashing before this one has seen its redeliveries.
     starting: Mutex<Option<Hold>>,
+    /// Set once the outage queue has been provided or refused.
+    outage_queue_settled: SetOnce<()>,
     health: HealthSender,
 }
 
@@ -58,7 +68,10 @@ impl Supervisor {
                 gate,
             )),
             slots: Arc::new(Semaphore::new(plan.concurrency)),
+            door: Arc::default(),
+            source: Source::WorkQueue,
             jobs: TaskTracker::new(),
+            outage_queue_settled: SetOnce::new(),
             line,
             prefetch,
             health,
@@ -66,7 +79,66 @@ impl Supervisor {
     }
 
     pub(super) fn set(&self, status: Status) {
-        self.health.set(self.pipeline.queue.name(), status);
+        let queue = self.pipeline.queue.name();
+        match self.source {
+            Source::WorkQueue => self.health.set(queue, status),
+            _ => self.health.set_paused(queue, status == Status::Paused),
+        }
+    }
+
+    /// The queue that it consumes.
+    pub(super) fn queue_name(&self) -> &str {
+        let names = &self.pipeline.queue.topology.names;
+        match self.source {
+            Source::WorkQueue => &names.work,
+            _ => &names.outage,
+        }
+    }
+
+    /// The outage that it pauses for, if it is the one to.
+    pub(super) fn outage(&self) -> Option<&Outage> {
+        let pauses = self.source == Source::OutageQueue || !self.pipeline.queue.has_outage_queue();
+        self.pipeline.outage.as_ref().filter(|_| pauses)
+    }
+
+    pub(super) fn admit(&self, delivery: Delivery, line: &Arc<Line>) -> (Job, Option<Pass>) {
+        let job = self.pipeline.admit(delivery, self.source, line);
+        let pass = match self.source {
+            Source::WorkQueue => Pass::for_slot(&self.slots, &job),
+            // The work queue comes first, since it may drop what has to wait.
+            _ => Pass::for_spare_slot(&self.slots, &self.door),
+        };
+        (job, Some(pass))
+    }
+
+    /// Declares or repairs what it needs, and gives the connection to consume on.
+    pub(super) async fn prepare(&self) -> Result<Arc<Connection>, Error> {
+        let queue = &self.pipeline.queue;
+        if self.source == Source::OutageQueue {
+            queue.provide_outage_queue().await?;
+            return queue.control.connection().await;
+        }
+        let connection = queue.ensure().await?;
+        if queue.abilities().counts_deliveries {
+            return Ok(connection);
+        }
+        if self.outage().is_some() && !self.outage_queue_settled.initialized() {
+            match queue.provide_outage_queue().await {
+                Err(error) if error.is_transient() => return Err(error),
+                Err(error) => warn!(
+                    queue = queue.name(),
+                    error = error.message(),
+                    "with no outage queue, a pause leaves messages in the work queue, where a TTL or \
+                     a length limit drops them; see `Topology::pause_on_outage`"
+                ),
+                Ok(()) => {}
+            }
+            let _ = self.outage_queue_settled.set(());
+        }
+        // Such a queue may delete a message at its delivery limit, so a redelivery must be movable
+        // at once: on a flapping link, there may never be time to connect first.
+        queue.moves.prepare(&queue.topology.names.moves).await;
+        Ok(connection)
     }
 
     /// Any redeliveries that were waiting at the start have now been admitted.
@@ -83,13 +155,7 @@ impl Supervisor {
             ..
         } = &self;
         let consuming = async {
-            let mut narrow = None;
-            let result = self.keep_consuming(&mut narrow).await;
-            line.shutdown.cancel();
-            self.set(Status::Draining);
-            if let Some(narrow) = narrow {
-                self.end(narrow).await;
-            }
+            let (result, ()) = tokio::join!(self.consume(), self.consume_outage_queue());
             jobs.close();
             jobs.wait().await;
             result
@@ -115,18 +181,47 @@ impl Supervisor {
         pipeline.broken.get().cloned().map_or(Ok(()), Err)
     }
 
+    async fn consume(&self) -> Result<(), Error> {
+        let mut narrow = None;
+        let result = self.keep_consuming(&mut narrow).await;
+        self.line.shutdown.cancel();
+        self.set(Status::Draining);
+        if let Some(narrow) = narrow {
+            self.end(narrow).await;
+        }
+        result
+    }
+
+    async fn consume_outage_queue(&self) {
+        let settled = self.outage_queue_settled.wait();
+        let settled = self.line.shutdown.run_until_cancelled(settled).await;
+        if settled.is_none() || !self.pipeline.queue.has_outage_queue() {
+            return;
+        }
+        let second = Self {
+            source: Source::OutageQueue,
+            pipeline: self.pipeline.clone(),
+            line: self.line.clone(),
+            slots: self.slots.clone(),
+            door: Arc::default(),
+            prefetch: self.prefetch,
+            jobs: self.jobs.clone(),
+            trouble: Trouble::new(self.queue_name(), "the outage queue can be read again"),
+            starting: Mutex::default(),
+            outage_queue_settled: SetOnce::new(),
+            health: self.health.clone(),
+        };
+        // It fails only at start-up, which is over.
+        let _ = Box::pin(second.consume()).await;
+    }
+
     /// `narrow` is the subscription that lasts through a pause.
     async fn keep_consuming(&self, narrow: &mut Option<Subscription>) -> Result<(), Error> {
         let shutdown = &self.line.shutdown;
-        let mut has_consumed = false;
+        let mut has_consumed = self.source == Source::OutageQueue;
         let mut failures = 0;
         loop {
-            if let Some(outage) = self
-                .pipeline
-                .outage
-                .as_ref()
-                .filter(|outage| outage.is_paused())
-            {
+            if let Some(outage) = self.outage().filter(|outage| outage.is_paused()) {
                 self.wait_out(outage, narrow).await;
             }
             let error = match shutdown

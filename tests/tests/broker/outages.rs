@@ -1,22 +1,47 @@
 //! Pausing while what the handler depends on is down.
 
+use std::collections::BTreeSet;
+
 use crate::prelude::*;
+
+/// What the handlers depend on. It starts out down.
+#[derive(Clone, Default)]
+struct Database {
+    up: Arc<AtomicBool>,
+    calls: Calls,
+    handled: Calls,
+}
+
+impl Database {
+    fn consumer(&self, queue: impl Into<Queue>, policy: Policy) -> Consumer {
+        let Self { up, handled, .. } = self.clone();
+        self.calls.consumer(queue, policy, move |message| {
+            let up = up.load(SeqCst);
+            if up {
+                handled.note(&message);
+            }
+            async move {
+                ensure!(up, "the database is down");
+                Ok(())
+            }
+        })
+    }
+
+    async fn recover_and_handle(&self, bodies: &[String]) {
+        self.up.store(true, SeqCst);
+        until_true("every message", || {
+            let handled = BTreeSet::from_iter(self.handled.bodies());
+            bodies.iter().all(|body| handled.contains(body))
+        })
+        .await;
+    }
+}
 
 #[tokio::test(flavor = "multi_thread")]
 async fn ten_thousand_messages_outlast_an_outage_longer_than_the_schedule() {
-    let (scene, calls, handled) = (Scene::new().await, Calls::default(), Calls::default());
-    let down = Arc::new(AtomicBool::new(true));
-    let (database_down, noted) = (down.clone(), handled.clone());
-    let consumer = calls.consumer(&scene.queue, policy("50ms, 100ms, 200ms"), move |message| {
-        let down = database_down.load(SeqCst);
-        if !down {
-            noted.note(&message);
-        }
-        async move {
-            ensure!(!down, "the database is down");
-            Ok(())
-        }
-    });
+    let (scene, database) = (Scene::new().await, Database::default());
+    let Database { calls, handled, .. } = &database;
+    let consumer = database.consumer(&scene.queue, policy("50ms, 100ms, 200ms"));
     let worker = scene
         .start(consumer.pause_on_outage(5).concurrency(64))
         .await;
@@ -42,7 +67,7 @@ async fn ten_thousand_messages_outlast_an_outage_longer_than_the_schedule() {
         calls.count()
     );
 
-    down.store(false, SeqCst);
+    database.up.store(true, SeqCst);
     handled.reach(10_000).await;
     scene.finish(worker).await;
     assert!(sorted(handled.bodies()) == sorted(bodies));
@@ -109,20 +134,9 @@ async fn a_bad_message_left_alone_after_an_outage_spends_its_retries() {
 
 #[tokio::test]
 async fn a_queue_with_a_single_active_consumer_resumes_too() {
-    let (scene, calls, down) = (
-        Scene::new().await,
-        Calls::default(),
-        Arc::new(AtomicBool::new(true)),
-    );
+    let (scene, database) = (Scene::new().await, Database::default());
     let queue = Queue::new(&scene.queue).argument("x-single-active-consumer", true);
-    let database_down = down.clone();
-    let consumer = calls.consumer(queue, quick(), move |_| {
-        let down = database_down.load(SeqCst);
-        async move {
-            ensure!(!down, "the database is down");
-            Ok(())
-        }
-    });
+    let (consumer, calls) = (database.consumer(queue, quick()), &database.calls);
     let worker = scene
         .start(consumer.concurrency(1).pause_on_outage(2))
         .await;
@@ -131,7 +145,7 @@ async fn a_queue_with_a_single_active_consumer_resumes_too() {
     calls.reach(calls.count() + 2).await;
 
     let failed = calls.count();
-    down.store(false, SeqCst);
+    database.up.store(true, SeqCst);
     calls.reach(failed + 5).await;
     worker.stop().await;
     assert_eq!(
@@ -145,112 +159,132 @@ async fn a_queue_with_a_single_active_consumer_resumes_too() {
 
 #[tokio::test]
 async fn probing_while_moves_are_stuck_uses_up_no_delivery_limit() {
-    let (scene, calls, handled) = (Scene::new().await, Calls::default(), Calls::default());
+    let (scene, database) = (Scene::new().await, Database::default());
     // With no dead-letter exchange, the broker deletes a message at this limit.
-    scene
-        .declare(
-            &scene.queue,
-            table([
-                ("x-queue-type", text("quorum")),
-                ("x-delivery-limit", 5.into()),
-            ]),
-        )
-        .await;
+    let limit = [("x-delivery-limit", 1.into())];
+    let queue = scene.adopted("quorum", limit).await;
     let bodies = scene.publish_many("order", 10).await;
-    let down = Arc::new(AtomicBool::new(true));
-    let (database_down, noted) = (down.clone(), handled.clone());
-    let consumer = calls.consumer(Queue::existing(&scene.queue), quick(), move |message| {
-        let down = database_down.load(SeqCst);
-        if !down {
-            noted.note(&message);
-        }
-        async move {
-            ensure!(!down, "the database is down");
-            Ok(())
-        }
-    });
-    let _worker = TestWorker::start_at_speed(
-        scene.broker.url(),
-        consumer.concurrency(1).pause_on_outage(2),
-        100,
-    )
-    .await
-    .unwrap();
+    let consumer = database.consumer(queue, quick());
+    let consumer = consumer.concurrency(1).pause_on_outage(2);
+    let worker = TestWorker::start_at_speed(scene.broker.url(), consumer, 100);
+    let _worker = worker.await.unwrap();
     scene.logged("paused").await;
-    // The work queue takes no more copies, as if it were full or the broker had an alarm.
-    scene
-        .set_policy(
-            &scene.queue,
-            json!({ "max-length": 1, "overflow": "reject-publish" }),
-        )
-        .await;
+    // No queue of ours takes more copies, as if the broker had an alarm.
+    let full = json!({ "max-length": 0, "delivery-limit": 1 });
+    let ours = json!({ "pattern": format!("^{}\\.", scene.queue), "definition": full });
+    let path = format!("policies/%2f/{}", scene.queue);
+    scene.manage("PUT", &path, ours).await;
     scene.logged("may be full").await;
-    calls.reach(calls.count() + 8).await;
+    database.calls.reach(database.calls.count() + 4).await;
 
-    down.store(false, SeqCst);
-    until_true("every message", || {
-        bodies.iter().all(|body| handled.of(body).count() > 0)
+    scene.manage("DELETE", &path, json!(null)).await;
+    database.recover_and_handle(&bodies).await;
+}
+
+/// Starts a consumer that pauses, on someone else's queue, and feeds it until it has been paused
+/// for longer than any expiry in these tests.
+async fn outlasts_a_long_pause(auto_delete: bool, arguments: lapin::types::FieldTable) {
+    let (scene, database) = (Scene::new().await, Database::default());
+    let options = lapin::options::QueueDeclareOptions {
+        durable: true,
+        auto_delete,
+        ..Default::default()
+    };
+    let consumer = || {
+        let consumer = database.consumer(Queue::existing(&scene.queue), policy("1s").retries(5));
+        consumer.pause_on_outage(3)
+    };
+    // The first start declares the rest, which may take longer than the expiry.
+    scene.declare(&scene.queue, table([])).await;
+    scene.start(consumer()).await.stop().await;
+    scene.delete_queue(&scene.queue).await;
+    let name = scene.queue.as_str().into();
+    let declared = scene.channel.queue_declare(name, options, arguments);
+    declared.await.unwrap();
+    let worker = scene.start(consumer()).await;
+    let mut bodies = Vec::new();
+    for batch in 0..10 {
+        bodies.extend(scene.publish_many(&format!("order {batch}"), 10).await);
+        scene.reach_depth(&scene.queue, 0).await;
+    }
+
+    // The tries come further and further apart.
+    until_true("a long gap between tries", || {
+        database.calls.gaps().iter().any(|gap| *gap > ms(3500))
     })
     .await;
+    assert_eq!(worker.health.consumers()[0].1, Status::Paused);
+    database.recover_and_handle(&bodies).await;
+    assert!(within("readiness", worker.health.ready()).await);
+    assert!(scene.inspect(&scene.queue).await.is_some());
+    worker.stop().await;
+    assert_eq!(database.handled.count(), bodies.len());
 }
 
 #[tokio::test]
 async fn a_pause_never_lets_the_broker_delete_the_queue_as_unused() {
-    let scene = Scene::new().await;
-    let run = async |suffix: &str, auto_delete, arguments| {
-        let queue = scene.name(suffix);
-        let options = lapin::options::QueueDeclareOptions {
-            durable: true,
-            auto_delete,
-            ..Default::default()
-        };
-        let (calls, handled) = (Calls::default(), Calls::default());
-        let down = Arc::new(AtomicBool::new(true));
-        let (database_down, noted) = (down.clone(), handled.clone());
-        let consumer = calls.consumer(Queue::existing(&queue), quick(), move |message| {
-            let down = database_down.load(SeqCst);
-            if !down {
-                noted.note(&message);
-            }
-            async move {
-                ensure!(!down, "the database is down");
-                Ok(())
-            }
-        });
-        // The first start declares the rest, which may take longer than the expiry.
-        scene.declare(&queue, table([])).await;
-        let first = Calls::default().failing(Queue::existing(&queue), quick());
-        scene.start(first).await.stop().await;
-        scene.delete_queue(&queue).await;
-        let name = queue.as_str().into();
-        let declared = scene.channel.queue_declare(name, options, arguments);
-        declared.await.unwrap();
-        let worker = scene.start(consumer.pause_on_outage(3)).await;
-        for number in 0..100 {
-            let body = format!("order {number}");
-            let plain = BasicProperties::default();
-            scene.publish_to("", &queue, body.as_bytes(), plain).await;
-        }
-
-        // The tries come further and further apart, until a gap is longer than the expiry.
-        until_true("a long gap between tries", || {
-            calls.gaps().iter().any(|gap| *gap > ms(3500))
-        })
-        .await;
-        assert_eq!(worker.health.consumers()[0].1, Status::Paused);
-        down.store(false, SeqCst);
-        handled.reach(100).await;
-        assert_eq!(
-            std::collections::BTreeSet::from_iter(handled.bodies()).len(),
-            100
-        );
-        assert!(scene.inspect(&queue).await.is_some());
-        worker.stop().await;
-    };
     let expiring = |kind| table([("x-queue-type", text(kind)), ("x-expires", 3000.into())]);
     tokio::join!(
-        run("auto", true, table([])),
-        run("classic", false, expiring("classic")),
-        run("quorum", false, expiring("quorum")),
+        outlasts_a_long_pause(true, table([])),
+        outlasts_a_long_pause(false, expiring("classic")),
+        outlasts_a_long_pause(false, expiring("quorum")),
+    );
+}
+
+#[tokio::test]
+async fn a_pause_loses_nothing_to_the_queues_ttl_or_length_limit() {
+    let with = |kind, name, value: i32| table([("x-queue-type", text(kind)), (name, value.into())]);
+    tokio::join!(
+        outlasts_a_long_pause(false, with("classic", "x-message-ttl", 3000)),
+        outlasts_a_long_pause(false, with("classic", "x-max-length", 30)),
+        outlasts_a_long_pause(false, with("quorum", "x-max-length", 30)),
+    );
+}
+
+#[tokio::test]
+async fn a_queue_of_ours_that_a_policy_expires_outlasts_a_pause_too() {
+    let (scene, database) = (Scene::new().await, Database::default());
+    let consumer = database.consumer(&scene.queue, policy("1s").retries(5));
+    let worker = scene.start(consumer.pause_on_outage(3)).await;
+    let expires = json!({ "expires": 1000 });
+    scene.set_policy(&scene.queue, expires).await;
+    let bodies = scene.publish_many("order", 50).await;
+    // A quorum queue looks at its lease every five seconds.
+    until_true("a long gap between tries", || {
+        database.calls.gaps().iter().any(|gap| *gap > ms(7000))
+    })
+    .await;
+    assert_eq!(scene.logs("repaired").len(), 0);
+    scene
+        .reach_depth(&scene.queue, bodies.len() as u32 - 1)
+        .await;
+    worker.stop().await;
+}
+
+#[tokio::test]
+async fn the_next_worker_handles_what_a_pause_set_aside() {
+    let (scene, database) = (Scene::new().await, Database::default());
+    let queue = scene.adopted("classic", []).await;
+    let consumer = || {
+        database
+            .consumer(queue.clone(), policy("1s").retries(5))
+            .pause_on_outage(3)
+    };
+    let paused = scene.start(consumer()).await;
+    let bodies = scene.publish_many("order", 200).await;
+    scene.reach_depth(&scene.name("wait.outage"), 199).await;
+    paused.stop().await;
+    assert_eq!(scene.depth(&scene.queue).await, 0);
+
+    database.up.store(true, SeqCst);
+    let next = scene.start(consumer()).await;
+    database.recover_and_handle(&bodies).await;
+    scene.finish(next).await;
+    assert_eq!(sorted(database.handled.bodies()), sorted(bodies));
+    let routes = database.handled.messages();
+    assert!(
+        routes
+            .iter()
+            .all(|message| message.routing_key() == scene.queue)
     );
 }
