@@ -121,7 +121,8 @@ impl Queue {
         self.number("x-max-length", messages.into())
     }
 
-    /// As [`max_length`](Self::max_length), in bytes of body.
+    /// As [`max_length`](Self::max_length), in bytes of body. From RabbitMQ 4.3, a quorum queue
+    /// counts the properties and headers too.
     pub fn max_length_bytes(self, bytes: u64) -> Self {
         self.number("x-max-length-bytes", bytes.into())
     }

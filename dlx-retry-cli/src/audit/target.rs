@@ -95,7 +95,11 @@ fn later(delay: Duration) -> [(String, &'static str, Object<'static>); 4] {
             r"retry\.[0-9]+\.([0-9]+(ms|[dhms]))+",
             step,
         ),
-        (format!("wait.{text}"), r"wait\.([0-9]+(ms|[dhms]))+", wait),
+        (
+            format!("wait.{text}"),
+            r"wait\.(([0-9]+(ms|[dhms]))+|outage)",
+            wait,
+        ),
         ("steps.00000000".into(), r"steps\.[0-9a-f]{8}", exchange),
         ("first.00000000".into(), r"first\.[0-9a-f]{8}", exchange),
     ]
