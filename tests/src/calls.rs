@@ -39,10 +39,7 @@ impl Calls {
 
     /// A consumer that fails on every message whose body doesn't start with `good`.
     pub fn failing(&self, queue: impl Into<Queue>, policy: Policy) -> Consumer {
-        self.consumer(queue, policy, |message| async move {
-            anyhow::ensure!(message.body().starts_with(b"good"), "declined");
-            Ok(())
-        })
+        self.consumer(queue, policy, fail_unless_good)
     }
 
     /// The message of each call.
@@ -96,6 +93,12 @@ impl Calls {
     pub async fn reach(&self, count: usize) {
         until_true(&format!("{count} calls"), || self.count() >= count).await;
     }
+}
+
+/// Fails unless the body starts with `good`.
+pub async fn fail_unless_good(message: Message) -> anyhow::Result<()> {
+    anyhow::ensure!(message.body().starts_with(b"good"), "declined");
+    Ok(())
 }
 
 /// The body as text.

@@ -5,7 +5,6 @@ pub mod calls;
 pub mod disguise;
 pub mod hosts;
 pub mod logs;
-pub mod own_loop;
 pub mod proxy;
 pub mod raw;
 pub mod scene;

@@ -8,7 +8,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use dlx_retry::{Cancellation, DeadLetterLayer, Message, Queue, State, Worker, dead_letter};
-use dlx_retry_tests::own_loop;
+use dlx_retry_tests::hosts::start_loop;
 use tower::{Layer, service_fn};
 
 #[dead_letter(retries = 3, backoff = "50ms")]
@@ -47,8 +47,10 @@ async fn main() -> anyhow::Result<()> {
             let cancellation = message.extract().expect("it cannot fail");
             handle(body, State(journal.clone()), cancellation)
         }));
-        let connection = lapin::Connection::connect(url, Default::default()).await?;
-        return own_loop::feed(connection, queue.clone(), 32, service).await;
+        let never = std::future::pending::<()>();
+        return Ok(start_loop(url, queue.clone(), 32, service, never)
+            .await
+            .await??);
     }
     let queue = match kind.as_str() {
         "classic" => Queue::new(queue).classic(),

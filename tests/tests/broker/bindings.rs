@@ -1,7 +1,5 @@
 //! Bindings to exchanges that were there first, and bindings with arguments.
 
-use dlx_retry_tests::hosts::Host;
-
 use crate::prelude::*;
 
 type Describe = fn(String) -> Exchange;

@@ -43,7 +43,7 @@ mod prelude {
     pub(crate) use dlx_retry::testing::{Broker, TestWorker};
     pub(crate) use dlx_retry::*;
     pub(crate) use dlx_retry_tests::calls::{Calls, body};
-    pub(crate) use dlx_retry_tests::own_loop::{Driven, Driver};
+    pub(crate) use dlx_retry_tests::hosts::{Host, Hosted};
     pub(crate) use dlx_retry_tests::proxy::Proxy;
     pub(crate) use dlx_retry_tests::scene::*;
     pub(crate) use dlx_retry_tests::wait::{until, until_true, within};

@@ -1,6 +1,5 @@
 //! Names of ours that someone else has, or takes later.
 
-use dlx_retry_tests::hosts::{Host, Hosted};
 use futures_util::StreamExt;
 
 use crate::prelude::*;

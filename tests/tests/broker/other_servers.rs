@@ -1,9 +1,7 @@
 //! A server that isn't RabbitMQ, or doesn't word its refusals as RabbitMQ does.
 
-use dlx_retry_tests::disguise::Disguise;
-use dlx_retry_tests::hosts::Host;
-
 use crate::prelude::*;
+use dlx_retry_tests::disguise::Disguise;
 
 #[tokio::test]
 async fn another_server_is_named_once_and_its_version_is_not_read_as_rabbitmqs() {

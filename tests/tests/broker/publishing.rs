@@ -156,7 +156,7 @@ async fn a_publish_that_closes_the_channel_fails_alone() {
         (plain().with_user_id("someone else".into()), true),
         (plain().with_expiration("soon".into()), false),
     ] {
-        for driver in Driver::BOTH {
+        for host in Host::BOTH {
             let (scene, calls) = (Scene::new().await, Calls::default());
             let out = scene.listener("out", "", "").await;
             let (target, bad) = (out.clone(), bad.clone());
@@ -169,8 +169,8 @@ async fn a_publish_that_closes_the_channel_fails_alone() {
                 async move { Ok(publisher.send("", &target, outgoing).await?) }
             };
             let (queue, policy) = (Queue::new(&scene.queue), quick().retries(0));
-            let running = driver
-                .start(scene.broker.url(), queue, policy, 32, &calls, handler)
+            let running = host
+                .run(scene.broker.url(), queue, policy, 32, &calls, handler)
                 .await;
             scene.publish_many("order", 350).await;
             calls.reach(350).await;

@@ -1,6 +1,5 @@
 //! What another consumer of the queue rejects, as during a rollout.
 
-use dlx_retry_tests::hosts::Host;
 use lapin::options::BasicRejectOptions;
 
 use crate::prelude::*;

@@ -4,7 +4,7 @@ use crate::prelude::*;
 
 #[tokio::test]
 async fn delays_stay_right_under_a_dead_letter_routing_key() {
-    let run = async |driver: Driver, own_name: bool| {
+    let run = async |host: Host, own_name: bool| {
         let (scene, calls) = (Scene::new().await, Calls::default());
         // With the key that the message has anyway, the first nack shows nothing.
         let key = if own_name { &scene.queue } else { "dead" };
@@ -13,8 +13,8 @@ async fn delays_stay_right_under_a_dead_letter_routing_key() {
         let (queue, delays) = (Queue::new(&scene.queue), [100, 600, 900, 1200]);
         let policy = Policy::default().backoff(Backoff::new(delays.map(ms)));
         let failing = |_| async { bail!("declined") };
-        let running = driver
-            .start(scene.broker.url(), queue, policy, 4, &calls, failing)
+        let running = host
+            .run(scene.broker.url(), queue, policy, 4, &calls, failing)
             .await;
         scene.publish("bad").await;
 
@@ -29,8 +29,8 @@ async fn delays_stay_right_under_a_dead_letter_routing_key() {
         assert_eq!(named, usize::from(scene.has_ladder()));
     };
     tokio::join!(
-        run(Driver::Worker, false),
-        run(Driver::Worker, true),
-        run(Driver::Layer, false)
+        run(Host::Worker, false),
+        run(Host::Worker, true),
+        run(Host::Layer, false)
     );
 }

@@ -55,7 +55,7 @@ impl Limited {
         }
     }
 
-    async fn start(&self, driver: Driver, delays: &str, calls: &Calls) -> Driven {
+    async fn start(&self, host: Host, delays: &str, calls: &Calls) -> Hosted {
         let (queue, policy) = (Queue::new(&self.admin.queue), policy(delays).retries(2));
         let handler = |message: Message| async move {
             match body(&message).starts_with("bad") && message.attempt().number() == 1 {
@@ -63,9 +63,7 @@ impl Limited {
                 false => Ok(()),
             }
         };
-        driver
-            .start(&self.url, queue, policy, 8, calls, handler)
-            .await
+        host.run(&self.url, queue, policy, 8, calls, handler).await
     }
 }
 
@@ -78,9 +76,9 @@ async fn stall_of(health: &Health) -> Error {
 
 #[tokio::test]
 async fn at_the_queue_limit_a_chosen_delay_waits_in_a_longer_holding_queue() {
-    for driver in Driver::BOTH {
+    for host in Host::BOTH {
         let (vhost, calls) = (Limited::new().await, Calls::default());
-        let running = vhost.start(driver, "20ms, 500ms", &calls).await;
+        let running = vhost.start(host, "20ms, 500ms", &calls).await;
         vhost.limit("max-queues", 1).await;
         vhost.publish("bad", 40).await;
         vhost.publish("good", 1).await;
@@ -97,9 +95,9 @@ async fn at_the_queue_limit_a_chosen_delay_waits_in_a_longer_holding_queue() {
 
 #[tokio::test]
 async fn with_no_holding_queue_that_is_long_enough_it_stalls_until_the_limit_is_lifted() {
-    let run = async |driver| {
+    let run = async |host| {
         let (vhost, calls) = (Limited::new().await, Calls::default());
-        let running = vhost.start(driver, "20ms", &calls).await;
+        let running = vhost.start(host, "20ms", &calls).await;
         vhost.limit("max-queues", 1).await;
         vhost.publish("bad", 12).await;
         vhost.publish("good", 1).await;
@@ -113,14 +111,14 @@ async fn with_no_holding_queue_that_is_long_enough_it_stalls_until_the_limit_is_
         running.stop().await;
         assert_eq!(vhost.admin.logs("stalled: ").len(), 1);
     };
-    tokio::join!(run(Driver::Worker), run(Driver::Layer));
+    Host::each(run).await;
 }
 
 #[tokio::test]
 async fn at_the_connection_limit_copies_go_out_on_the_connection_that_is_open() {
-    for driver in Driver::BOTH {
+    for host in Host::BOTH {
         let (vhost, calls) = (Limited::new().await, Calls::default());
-        let running = vhost.start(driver, "20ms", &calls).await;
+        let running = vhost.start(host, "20ms", &calls).await;
         vhost.limit("max-connections", 0).await;
         vhost.publish("bad", 20).await;
         vhost.publish("good", 1).await;
@@ -148,11 +146,11 @@ async fn refuse_for_good(message: Message) -> anyhow::Result<()> {
 
 #[tokio::test]
 async fn messages_that_a_full_parking_lot_refuses_step_aside_and_are_parked_later_whole() {
-    let run = async |driver: Driver| {
+    let run = async |host: Host| {
         let (scene, calls) = (Scene::new().await, Calls::default());
         let (url, queue) = (scene.broker.url(), Queue::new(&scene.queue));
-        let running = driver
-            .start(url, queue, quick(), 8, &calls, refuse_for_good)
+        let running = host
+            .run(url, queue, quick(), 8, &calls, refuse_for_good)
             .await;
         fill_the_parking_lot(&scene).await;
         let bad = scene.publish_many("bad", 40).await;
@@ -180,16 +178,16 @@ async fn messages_that_a_full_parking_lot_refuses_step_aside_and_are_parked_late
         running.stop().await;
         assert_eq!((sorted(parked), calls.count()), (sorted(bad), 41));
     };
-    tokio::join!(run(Driver::Worker), run(Driver::Layer));
+    Host::each(run).await;
 }
 
 #[tokio::test]
 async fn on_a_queue_that_may_drop_them_they_stay_unacked_and_health_says_so() {
-    let run = async |driver: Driver| {
+    let run = async |host: Host| {
         let (scene, calls) = (Scene::new().await, Calls::default());
         let (url, queue) = (scene.broker.url(), scene.adopted("classic", []).await);
-        let running = driver
-            .start(url, queue, quick(), 4, &calls, refuse_for_good)
+        let running = host
+            .run(url, queue, quick(), 4, &calls, refuse_for_good)
             .await;
         fill_the_parking_lot(&scene).await;
         scene.publish_many("bad", 4).await;
@@ -205,7 +203,7 @@ async fn on_a_queue_that_may_drop_them_they_stay_unacked_and_health_says_so() {
         assert!(within("readiness", running.health.ready()).await);
         running.stop().await;
     };
-    tokio::join!(run(Driver::Worker), run(Driver::Layer));
+    Host::each(run).await;
 }
 
 #[tokio::test]
@@ -246,7 +244,7 @@ async fn a_message_above_a_lowered_size_limit_is_kept_named_once_and_sent_once()
         scene.broker.ctl(&["eval", &lower]).await.unwrap();
     };
     let large = vec![b'b'; 100_001];
-    for (driver, suffix) in Driver::BOTH.into_iter().zip(["worker", "layer"]) {
+    for (host, suffix) in Host::BOTH.into_iter().zip(["worker", "layer"]) {
         scene.queue = scene.name(suffix);
         let (queue, calls) = (scene.adopted("quorum", []).await, Calls::default());
         scene
@@ -255,8 +253,8 @@ async fn a_message_above_a_lowered_size_limit_is_kept_named_once_and_sent_once()
         scene.publish_many("bad", 20).await;
         limit_to(&scene, 100_000).await;
         let (url, failing) = (scene.broker.url(), |_| async { bail!("declined") });
-        let running = driver
-            .start(url, queue, policy("500ms, 1s"), 8, &calls, failing)
+        let running = host
+            .run(url, queue, policy("500ms, 1s"), 8, &calls, failing)
             .await;
 
         // The others' three attempts leave it time for several more tries.

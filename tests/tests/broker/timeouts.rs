@@ -111,7 +111,7 @@ async fn attempts_that_outlast_a_consumer_timeout_policy_count_and_end() {
         assert!(shared.broker.ctl(&refused).await.is_err());
         return;
     }
-    let run = async |driver: Driver, job: Duration, adopted: bool| {
+    let run = async |host: Host, job: Duration, adopted: bool| {
         let (scene, calls) = (Scene::new().await, Calls::default());
         let queue = match adopted {
             true => scene.adopted("quorum", []).await,
@@ -125,8 +125,8 @@ async fn attempts_that_outlast_a_consumer_timeout_policy_count_and_end() {
             }
             Ok(())
         };
-        let running = driver
-            .start(
+        let running = host
+            .run(
                 scene.broker.url(),
                 queue,
                 policy("20ms"),
@@ -156,13 +156,13 @@ async fn attempts_that_outlast_a_consumer_timeout_policy_count_and_end() {
     let hang = Duration::from_secs(3600);
     // Before 4.3 the broker names its timeout to the channel's owner alone, who is not the layer.
     let second = match shared.broker_is_at_least([4, 3, 0]) {
-        true => Driver::Layer,
-        false => Driver::Worker,
+        true => Host::Layer,
+        false => Host::Worker,
     };
     tokio::join!(
-        run(Driver::Worker, hang, true),
+        run(Host::Worker, hang, true),
         run(
-            Driver::Worker,
+            Host::Worker,
             ms(4000),
             !shared.broker_is_at_least([4, 3, 0])
         ),
@@ -180,7 +180,7 @@ impl Drop for PanicsWhenDropped {
 
 #[tokio::test]
 async fn a_destructor_that_panics_at_the_timeout_fails_the_attempt() {
-    for driver in Driver::BOTH {
+    for host in Host::BOTH {
         let (scene, calls) = (Scene::new().await, Calls::default());
         let handler = |message: Message| async move {
             if message.body() == "hang" {
@@ -190,8 +190,8 @@ async fn a_destructor_that_panics_at_the_timeout_fails_the_attempt() {
             Ok(())
         };
         let (queue, policy) = (Queue::new(&scene.queue), quick().timeout(ms(50)));
-        let running = driver
-            .start(scene.broker.url(), queue, policy, 1, &calls, handler)
+        let running = host
+            .run(scene.broker.url(), queue, policy, 1, &calls, handler)
             .await;
         scene.publish("hang").await;
         scene.publish("good").await;
