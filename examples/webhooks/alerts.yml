@@ -21,3 +21,9 @@ groups:
         for: 5m
         annotations:
           summary: "{{ $labels.queue }} cannot publish to a holding queue or its parking lot"
+
+      - alert: ConsumerStalled
+        expr: dlx_retry_stalled == 1
+        for: 1m
+        annotations:
+          summary: "{{ $labels.queue }} can run nothing; its log has the cause"
