@@ -48,7 +48,7 @@ impl Gauge {
         let names = topology.names.clone();
         let beside = topology.base().queues.into_iter().map(|queue| queue.name);
         let mut queues: Vec<_> = beside
-            .chain([&names.work, &names.forward, &names.outage].map(String::clone))
+            .chain([&names.work, &names.forward, &names.aside].map(String::clone))
             .filter_map(|name| Some((Role::of(&names.work, &name)?, name)))
             .collect();
         queues.sort();
@@ -83,7 +83,7 @@ impl Gauge {
         }
         // The broker logs an error for each miss, and most topologies have neither of these.
         self.queues.retain(|(role, _)| {
-            !matches!(role, Role::Forward | Role::Outage)
+            !matches!(role, Role::Forward | Role::Aside)
                 || depths.iter().any(|depth| depth.role == *role)
         });
         depths.reverse();

@@ -97,7 +97,7 @@ fn later(delay: Duration) -> [(String, &'static str, Object<'static>); 4] {
         ),
         (
             format!("wait.{text}"),
-            r"wait\.(([0-9]+(ms|[dhms]))+|outage)",
+            r"wait\.(([0-9]+(ms|[dhms]))+|aside)",
             wait,
         ),
         ("steps.00000000".into(), r"steps\.[0-9a-f]{8}", exchange),

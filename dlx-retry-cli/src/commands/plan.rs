@@ -30,10 +30,6 @@ pub(crate) struct Args {
     #[arg(long = "before-3-13-3")]
     old_broker: bool,
 
-    /// Add the queue for a consumer that has `pause_on_outage`
-    #[arg(long)]
-    pause_on_outage: bool,
-
     #[command(flatten)]
     shape: Shape,
 
@@ -87,9 +83,6 @@ pub(crate) fn run(args: &Args, broker: &Broker, json: bool) -> Outcome {
     let mut topology = args.shape.topology(args.settings.queue(&args.queue))?;
     if args.old_broker {
         topology = topology.before_3_13_3();
-    }
-    if args.pause_on_outage {
-        topology = topology.pause_on_outage();
     }
     terminal::print(match (args.format, json) {
         (Format::Definitions, _) | (_, true) => topology.definitions(args.vhost()),

@@ -36,11 +36,13 @@ pub(crate) struct Publish<'a> {
 /// channel for each exchange and `user_id`, and a publish that fails in company is sent again alone.
 pub(crate) struct Sender {
     link: Arc<Link>,
-    channels: Mutex<HashMap<(String, Option<ShortString>), Arc<Outlet>>>,
+    channels: Mutex<HashMap<ExchangeAndUser, Arc<Outlet>>>,
     size_limit: SizeLimit,
     /// Bounds the channels that are open for publishes that go alone.
     alone: Semaphore,
 }
+
+type ExchangeAndUser = (String, Option<ShortString>);
 
 struct Outlet {
     connection: Arc<Connection>,

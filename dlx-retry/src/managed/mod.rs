@@ -1,8 +1,8 @@
 //! A work queue on a live broker: its connections, and keeping its topology in repair.
 
+mod aside_queue;
 mod declarer;
 mod lease;
-mod outage_queue;
 mod ownership;
 mod setup;
 mod trouble;
@@ -77,7 +77,7 @@ pub(crate) struct ManagedQueue {
     holding_refusals: Cooldown,
     repair_wanted: Notify,
     seen_old_broker: AtomicBool,
-    has_outage_queue: AtomicBool,
+    has_aside_queue: AtomicBool,
 }
 
 #[derive(Default)]
@@ -120,7 +120,7 @@ impl ManagedQueue {
             holding_refusals: Cooldown::new(Duration::from_secs(1), Duration::from_secs(60)),
             repair_wanted: Notify::new(),
             seen_old_broker: AtomicBool::new(false),
-            has_outage_queue: AtomicBool::new(false),
+            has_aside_queue: AtomicBool::new(false),
         }))
     }
 
@@ -254,8 +254,8 @@ impl ManagedQueue {
             .chosen
             .iter()
             .for_each(|holding| chosen.add(self.topology.holding(*holding)));
-        if self.has_outage_queue() {
-            chosen.add(self.topology.outage_queue());
+        if self.has_aside_queue() {
+            chosen.add(self.topology.aside_queue());
         }
         setup.parts(&chosen).await?;
         Ok(findings)

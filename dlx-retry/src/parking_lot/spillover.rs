@@ -176,7 +176,7 @@ impl<'a> Spillover<'a> {
                 kind: None,
                 time: SystemTime::now(),
                 handler: "dlx replay",
-                host: &host,
+                host,
             }),
         };
         let original = original_properties(&history, delivered);

@@ -29,7 +29,7 @@ pub(crate) enum Settlement {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
     WorkQueue,
-    OutageQueue,
+    AsideQueue,
     /// Taken from one of those to see whether an outage is over.
     Probe {
         charged: bool,

@@ -96,7 +96,7 @@ pub(crate) struct Pipeline {
     settings: Settings,
     service: Arc<tokio::sync::Mutex<Inner>>,
     context: Arc<Context>,
-    gate: Gate,
+    pub(crate) gate: Gate,
     pardons: Mutex<Pardons>,
     progress: Arc<Progress>,
     moves: Moves,
@@ -209,7 +209,7 @@ impl Pipeline {
                 job.hold = Some(self.gate.barrier.hold()).into();
                 job.near_limit = near_limit;
             }
-            let set_aside = source == Source::WorkQueue && self.queue.has_outage_queue();
+            let set_aside = source == Source::WorkQueue && self.queue.has_aside_queue();
             match triage {
                 None if set_aside && self.is_paused() => Some(self.case(&job).set_aside()),
                 triage => triage,

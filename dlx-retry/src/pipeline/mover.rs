@@ -29,9 +29,10 @@ impl Pipeline {
         fault: Option<&Fault>,
         mut turn: Turn<'_>,
     ) -> Option<Outcome> {
-        let stays_aside = self.is_paused() || job.source == Source::OutageQueue;
-        if plan.to == Destination::WorkQueue && stays_aside && self.queue.has_outage_queue() {
-            plan.to = Destination::OutageQueue;
+        let stays_aside =
+            self.is_paused() || job.line.stop.is_cancelled() || job.source == Source::AsideQueue;
+        if plan.to == Destination::WorkQueue && stays_aside && self.queue.has_aside_queue() {
+            plan.to = Destination::AsideQueue;
         }
         let (mut copy, mut cause) = self.prepare(job, plan, fault);
         if !copy.whole {
@@ -55,8 +56,8 @@ impl Pipeline {
             self.parked(job, cause, fault).await;
         }
         let outcome = match (plan.to, arrived) {
-            (Destination::WorkQueue | Destination::OutageQueue, _)
-            | (_, Destination::WorkQueue | Destination::OutageQueue) => Outcome::Requeued,
+            (Destination::WorkQueue | Destination::AsideQueue, _)
+            | (_, Destination::WorkQueue | Destination::AsideQueue) => Outcome::Requeued,
             (Destination::ParkingLot(_), Destination::Holding(via)) => {
                 Outcome::Postponed(via.delay)
             }

@@ -147,7 +147,7 @@ impl Pipeline {
         match destination {
             Destination::Holding(holding) => names.holding(holding),
             Destination::WorkQueue => names.work.clone(),
-            Destination::OutageQueue => names.outage.clone(),
+            Destination::AsideQueue => names.aside.clone(),
             Destination::Suspects => names.suspects.clone(),
             Destination::ParkingLot(_) => names.parked.clone(),
         }

@@ -46,7 +46,6 @@ pub struct Topology {
     pub(crate) schedule: Schedule,
     holdings: BTreeSet<Holding>,
     old_broker: bool,
-    pauses: bool,
     /// The side queues that are someone else's. The parking lot takes their place.
     foreign: BTreeSet<SideQueue>,
 }
@@ -68,7 +67,6 @@ impl Topology {
             schedule,
             holdings,
             old_broker: false,
-            pauses: false,
             foreign: BTreeSet::new(),
         })
     }
@@ -85,14 +83,6 @@ impl Topology {
             .take(last + 1)
             .map(|delay| Holding { step: None, delay });
         self.holdings.extend(holdings);
-        self
-    }
-
-    /// Adds the queue that [`pause_on_outage`](crate::Consumer::pause_on_outage) uses. A worker
-    /// that may declare adds it by itself.
-    #[must_use]
-    pub fn pause_on_outage(mut self) -> Self {
-        self.pauses = true;
         self
     }
 
@@ -142,8 +132,8 @@ impl Topology {
         all.add(self.base());
         all.add(self.dead_letters());
         all.add(self.inlets());
-        if self.pauses {
-            all.add(self.outage_queue());
+        if self.queue.existing {
+            all.add(self.aside_queue());
         }
         if self.obstacle_to_nack().is_none() {
             all.add(self.ladder());
@@ -220,8 +210,8 @@ impl Topology {
         base
     }
 
-    pub(crate) fn outage_queue(&self) -> Parts {
-        self.reached_by_move(keeping(&self.names.outage, Some(consumer_timeout())))
+    pub(crate) fn aside_queue(&self) -> Parts {
+        self.reached_by_move(keeping(&self.names.aside, Some(consumer_timeout())))
     }
 
     pub(crate) fn move_exchange(&self) -> ExchangePart {

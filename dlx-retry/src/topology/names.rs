@@ -14,7 +14,7 @@ pub(crate) struct Names {
     pub(crate) parked: String,
     pub(crate) suspects: String,
     pub(crate) forward: String,
-    pub(crate) outage: String,
+    pub(crate) aside: String,
     /// The exchange that the work queue dead-letters to.
     pub(crate) dead_letters: String,
     /// The exchange that points at the schedule in force.
@@ -46,7 +46,7 @@ impl Names {
             parked: name("parked"),
             suspects: name("suspects"),
             forward: name("forward"),
-            outage: name("wait.outage"),
+            aside: name("wait.aside"),
             dead_letters: name("dlx"),
             pointer: name("retry"),
             returns: name("return"),

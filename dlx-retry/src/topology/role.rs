@@ -22,9 +22,9 @@ pub enum Role {
     Step(usize, Duration),
     /// The holding queue for a chosen or jittered delay.
     Wait(Duration),
-    /// Where messages wait while their consumer has
-    /// [paused for an outage](crate::Consumer::pause_on_outage).
-    Outage,
+    /// What a worker has set aside at a shutdown or during a pause, because the work queue is
+    /// someone else's and might drop it.
+    Aside,
     /// Messages that may have ended a process, and will each run alone.
     Suspects,
     /// Dead letters on their way to the exchange given to [`park_to`](crate::Queue::park_to).
@@ -44,7 +44,7 @@ impl Role {
             match name.strip_prefix(work)?.split('.').collect::<Vec<_>>()[..] {
                 [""] => Self::Work,
                 ["", "retry", step, text] => Self::Step(step.parse().ok()?, delay(text)?),
-                ["", "wait", "outage"] => Self::Outage,
+                ["", "wait", "aside"] => Self::Aside,
                 ["", "wait", text] => Self::Wait(delay(text)?),
                 ["", "suspects"] => Self::Suspects,
                 ["", "forward"] => Self::Forward,
@@ -68,7 +68,7 @@ impl fmt::Display for Role {
         f.pad(match self {
             Self::Work => "work queue",
             Self::Step(..) | Self::Wait(_) => "holding queue",
-            Self::Outage => "outage queue",
+            Self::Aside => "aside queue",
             Self::Suspects => "suspects",
             Self::Forward => "forward",
             Self::ParkingLot => "parking lot",

@@ -38,8 +38,8 @@ pub(crate) enum Destination {
     Holding(Holding),
     /// The back of the work queue.
     WorkQueue,
-    /// What stands in for that during a pause, if the work queue might drop messages.
-    OutageQueue,
+    /// What stands in for that during a pause or a shutdown, if the work queue might drop messages.
+    AsideQueue,
     Suspects,
     ParkingLot(Reason),
 }
@@ -183,7 +183,7 @@ impl Case<'_> {
                 holdings.retain(|other| other.delay >= wanted.delay && *other != wanted);
                 holdings
             }
-            Destination::WorkQueue | Destination::OutageQueue => holdings,
+            Destination::WorkQueue | Destination::AsideQueue => holdings,
             // It comes back through the work queue, again and again, so that must drop nothing.
             Destination::ParkingLot(_) if self.abilities.counts_deliveries => {
                 let retry = self.schedule.holding_for(self.policy.scaled(PARKING_RETRY));
@@ -237,7 +237,7 @@ impl Case<'_> {
     pub(crate) fn set_aside(&self) -> Move {
         Move {
             interruptions: self.history.noted_interruptions,
-            ..self.unchanged(Destination::OutageQueue, IfStuck::RunOnceResumed)
+            ..self.unchanged(Destination::AsideQueue, IfStuck::RunOnceResumed)
         }
     }
 

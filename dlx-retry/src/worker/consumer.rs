@@ -161,10 +161,8 @@ impl<S> Consumer<S> {
     /// resumes when one succeeds. Those tries cost no retries. The failures before the pause do, so
     /// give the policy at least one retry.
     ///
-    /// Messages wait in the work queue if that is a quorum queue that this worker declared, which
-    /// parks whatever it expires. Any other may have a TTL or a length limit that drops them, so the
-    /// worker moves them, unrun, to the queue `Q.wait.outage`, and consumes that too. Only consumers
-    /// with this setting read it, so let it empty before you take the setting away.
+    /// Messages wait in the work queue if this worker declared it, since that parks whatever it
+    /// expires. Someone else's might drop them, so the worker moves them, unrun, to `Q.wait.aside`.
     pub fn pause_on_outage(mut self, failures: usize) -> Self {
         self.plan.settings.outage_threshold = Some(failures);
         self

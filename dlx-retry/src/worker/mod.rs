@@ -112,7 +112,8 @@ impl Worker {
     }
 
     /// How long running handlers may take to finish at shutdown. The default is 25 seconds. What
-    /// is unfinished then goes back to its queue, and costs no attempt.
+    /// is unfinished then goes back to its queue, and costs no attempt. If that queue is someone else's,
+    /// it waits for the next worker in `Q.wait.aside` instead, clear of any length limit.
     pub fn shutdown_grace(mut self, grace: Duration) -> Self {
         self.grace = grace;
         self

@@ -22,10 +22,10 @@ const STEADY: Duration = Duration::from_secs(2);
 /// The longest that one consumer's start holds up the others' handlers.
 const START_PATIENCE: Duration = Duration::from_secs(5);
 
-/// A consumer that pauses with an outage queue has two, which share its handlers. The one on the work
-/// queue then never stops, and sets aside what arrives during a pause. The other pauses and probes.
+/// A consumer with an aside queue has two, which share its handlers. The one on the work queue then
+/// never pauses, and sets aside what arrives during an outage. The other pauses and probes.
 pub(super) struct Supervisor {
-    /// `WorkQueue` or `OutageQueue`.
+    /// `WorkQueue` or `AsideQueue`.
     source: Source,
     pub(super) pipeline: Arc<Pipeline>,
     /// The worker's signals. It serves the deliveries that are fetched one by one.
@@ -38,8 +38,8 @@ pub(super) struct Supervisor {
     pub(super) trouble: Trouble,
     /// Keeps the worker's other consumers from crashing before this one has seen its redeliveries.
     starting: Mutex<Option<Hold>>,
-    /// Set once the outage queue has been provided or refused.
-    outage_queue_settled: SetOnce<()>,
+    /// Set once the aside queue has been provided or refused.
+    aside_queue_settled: SetOnce<()>,
     health: HealthSender,
 }
 
@@ -71,7 +71,7 @@ impl Supervisor {
             door: Arc::default(),
             source: Source::WorkQueue,
             jobs: TaskTracker::new(),
-            outage_queue_settled: SetOnce::new(),
+            aside_queue_settled: SetOnce::new(),
             line,
             prefetch,
             health,
@@ -91,13 +91,13 @@ impl Supervisor {
         let names = &self.pipeline.queue.topology.names;
         match self.source {
             Source::WorkQueue => &names.work,
-            _ => &names.outage,
+            _ => &names.aside,
         }
     }
 
     /// The outage that it pauses for, if it is the one to.
     pub(super) fn outage(&self) -> Option<&Outage> {
-        let pauses = self.source == Source::OutageQueue || !self.pipeline.queue.has_outage_queue();
+        let pauses = self.source == Source::AsideQueue || !self.pipeline.queue.has_aside_queue();
         self.pipeline.outage.as_ref().filter(|_| pauses)
     }
 
@@ -114,26 +114,26 @@ impl Supervisor {
     /// Declares or repairs what it needs, and gives the connection to consume on.
     pub(super) async fn prepare(&self) -> Result<Arc<Connection>, Error> {
         let queue = &self.pipeline.queue;
-        if self.source == Source::OutageQueue {
-            queue.provide_outage_queue().await?;
+        if self.source == Source::AsideQueue {
+            queue.provide_aside_queue().await?;
             return queue.control.connection().await;
         }
         let connection = queue.ensure().await?;
         if queue.abilities().counts_deliveries {
             return Ok(connection);
         }
-        if self.outage().is_some() && !self.outage_queue_settled.initialized() {
-            match queue.provide_outage_queue().await {
+        if queue.may_drop_messages() && !self.aside_queue_settled.initialized() {
+            match queue.provide_aside_queue().await {
                 Err(error) if error.is_transient() => return Err(error),
                 Err(error) => warn!(
                     queue = queue.name(),
                     error = error.message(),
-                    "with no outage queue, a pause leaves messages in the work queue, where a TTL or \
-                     a length limit drops them; see `Topology::pause_on_outage`"
+                    "with no aside queue, a shutdown or a pause leaves messages in the work queue, where \
+                     a TTL or a length limit can drop them; `Topology::definitions` has that queue"
                 ),
                 Ok(()) => {}
             }
-            let _ = self.outage_queue_settled.set(());
+            let _ = self.aside_queue_settled.set(());
         }
         // Such a queue may delete a message at its delivery limit, so a redelivery must be movable
         // at once: on a flapping link, there may never be time to connect first.
@@ -155,7 +155,7 @@ impl Supervisor {
             ..
         } = &self;
         let consuming = async {
-            let (result, ()) = tokio::join!(self.consume(), self.consume_outage_queue());
+            let (result, ()) = tokio::join!(self.consume(), self.consume_aside_queue());
             jobs.close();
             jobs.wait().await;
             result
@@ -192,23 +192,23 @@ impl Supervisor {
         result
     }
 
-    async fn consume_outage_queue(&self) {
-        let settled = self.outage_queue_settled.wait();
+    async fn consume_aside_queue(&self) {
+        let settled = self.aside_queue_settled.wait();
         let settled = self.line.shutdown.run_until_cancelled(settled).await;
-        if settled.is_none() || !self.pipeline.queue.has_outage_queue() {
+        if settled.is_none() || !self.pipeline.queue.has_aside_queue() {
             return;
         }
         let second = Self {
-            source: Source::OutageQueue,
+            source: Source::AsideQueue,
             pipeline: self.pipeline.clone(),
             line: self.line.clone(),
             slots: self.slots.clone(),
             door: Arc::default(),
             prefetch: self.prefetch,
             jobs: self.jobs.clone(),
-            trouble: Trouble::new(self.queue_name(), "the outage queue can be read again"),
-            starting: Mutex::default(),
-            outage_queue_settled: SetOnce::new(),
+            trouble: Trouble::new(self.queue_name(), "the aside queue can be read again"),
+            starting: Some(self.pipeline.gate.barrier.hold()).into(),
+            aside_queue_settled: SetOnce::new(),
             health: self.health.clone(),
         };
         // It fails only at start-up, which is over.
@@ -218,7 +218,7 @@ impl Supervisor {
     /// `narrow` is the subscription that lasts through a pause.
     async fn keep_consuming(&self, narrow: &mut Option<Subscription>) -> Result<(), Error> {
         let shutdown = &self.line.shutdown;
-        let mut has_consumed = self.source == Source::OutageQueue;
+        let mut has_consumed = self.source == Source::AsideQueue;
         let mut failures = 0;
         loop {
             if let Some(outage) = self.outage().filter(|outage| outage.is_paused()) {

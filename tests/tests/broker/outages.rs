@@ -272,7 +272,7 @@ async fn the_next_worker_handles_what_a_pause_set_aside() {
     };
     let paused = scene.start(consumer()).await;
     let bodies = scene.publish_many("order", 200).await;
-    scene.reach_depth(&scene.name("wait.outage"), 199).await;
+    scene.reach_depth(&scene.name("wait.aside"), 199).await;
     paused.stop().await;
     assert_eq!(scene.depth(&scene.queue).await, 0);
 

@@ -146,3 +146,26 @@ async fn a_burst_of_acks_just_before_the_end_is_not_dropped() {
         0
     );
 }
+
+#[tokio::test]
+async fn what_is_handed_back_pushes_nothing_out_of_someone_elses_full_queue() {
+    for kind in ["classic", "quorum"] {
+        let (scene, calls) = (Scene::new().await, Calls::default());
+        let queue = scene.adopted(kind, [("x-max-length", 5.into())]).await;
+        let stuck = calls.consumer(queue.clone(), quick(), |_| std::future::pending());
+        let stuck = stuck.concurrency(4).prefetch(12);
+        let worker = Running::ready(scene.worker().shutdown_grace(ms(20)).consume(stuck)).await;
+        let mut bodies = scene.publish_many("good, held", 12).await;
+        calls.reach(4).await;
+        scene.reach_depth(&scene.queue, 0).await;
+        bodies.extend(scene.publish_many("good, ready", 5).await);
+        worker.stop().await;
+
+        let handled = Calls::default();
+        let next = scene.start(handled.failing(queue, quick())).await;
+        handled.reach(bodies.len()).await;
+        scene.finish(next).await;
+        assert_eq!(sorted(handled.bodies()), sorted(bodies));
+        assert!(handled.attempts().iter().all(|attempt| *attempt == 1));
+    }
+}

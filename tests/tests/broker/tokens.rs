@@ -98,9 +98,12 @@ async fn a_permission_that_stays_missing_brings_few_new_connections() {
     assert_eq!(note(&scene.parked().await, "kind"), "publish");
     worker.stop().await;
     // One to consume and one to publish, which is replaced after 1 s, 2 s more, 4 s more and so on.
-    let renewals = (began.elapsed().unwrap().as_secs() + 1).ilog2() as usize;
+    let seconds = began.elapsed().unwrap().as_secs() as usize;
+    let renewals = (seconds + 1).ilog2() as usize;
+    // And one for each round of keeping the queues in use: after 3 s, and then every 30 s.
+    let rounds = (seconds + 27) / 30;
     assert!(
-        (3..=2 + renewals).contains(&asked.load(SeqCst)),
+        (3..=2 + renewals + rounds).contains(&asked.load(SeqCst)),
         "{asked:?}"
     );
 }
