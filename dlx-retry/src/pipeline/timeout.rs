@@ -163,8 +163,13 @@ impl AttemptTimeout {
         }
     }
 
-    /// Whether the message has been delivered again meanwhile, so that a copy would double it.
+    /// Whether the broker has taken the delivery back, or is about to, so that a copy would double it.
     pub(super) fn was_taken_back(&self, message: &Message, arrived: Instant) -> bool {
+        let limit = self.limit();
+        // The broker's timeout is a quarter longer than a lowered one, and runs from the delivery.
+        if limit < self.configured && arrived.elapsed() > limit + limit / 5 {
+            return true;
+        }
         let state = lock(&self.state);
         let slow = state.unsettled.get(&(arrived, message.delivery_id()));
         slow.is_some_and(|slow| slow.taken_back)
@@ -236,6 +241,18 @@ mod tests {
             };
             Some(sign.confirm(&mut last)?.as_secs())
         })
+    }
+
+    #[cfg(feature = "testing")]
+    #[test]
+    fn a_delivery_as_old_as_the_brokers_timeout_counts_as_taken_back() {
+        let seconds = Duration::from_secs;
+        let timeout = AttemptTimeout::new("q", seconds(60));
+        let message = crate::testing::MessageBuilder::new("").build();
+        let taken_back = |age| timeout.was_taken_back(&message, Instant::now() - seconds(age));
+        assert!(!taken_back(20));
+        timeout.fit_within(seconds(20));
+        assert_eq!([taken_back(16), taken_back(20)], [false, true]);
     }
 
     #[test]

@@ -140,9 +140,20 @@ async fn attempts_that_outlast_a_consumer_timeout_policy_count_and_end() {
 
         let mut parked = std::collections::BTreeSet::new();
         while parked.len() < slow.len() {
-            let message = scene.parked().await;
+            // RabbitMQ 4.3.5 sometimes forgets to set its timer, until the queue next has traffic.
+            let traffic = async {
+                loop {
+                    tokio::time::sleep(ms(250)).await;
+                    scene.publish("tick").await;
+                }
+            };
+            let message = tokio::select! {
+                message = scene.parked() => message,
+                never = traffic => never,
+            };
             let why = ["reason", "kind", "attempts"].map(|name| note(&message, name));
             assert_eq!(why, ["exhausted", "timeout", "2"]);
+            // A copy that is still on its way when the broker's timeout fires doubles the message.
             parked.insert(String::from_utf8(message.data).unwrap());
         }
         assert_eq!(Vec::from_iter(parked), slow);
