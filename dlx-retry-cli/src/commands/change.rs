@@ -271,7 +271,8 @@ fn news(last: &Report, now: &Report) -> impl Iterator<Item = &'static str> {
     let notes = [
         (
             now.paced && !last.paced,
-            "The queue may drop what waits in it, so this goes only as fast as it is consumed.",
+            "The queue may drop what waits in it, so this goes only as fast as it is consumed. \
+             It may also drop the retries of those that fail again, which `dlx check --fix` prevents.",
         ),
         (
             now.waiting && !last.waiting,

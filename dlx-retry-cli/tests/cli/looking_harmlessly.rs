@@ -259,3 +259,37 @@ async fn listing_works_at_the_vhosts_limits_on_queues_and_connections() {
     }
     assert_eq!(site.take_numbers("Q.parked").await, Vec::from_iter(0..20));
 }
+
+#[tokio::test]
+async fn after_a_killed_look_the_next_holds_few_messages_at_a_time() {
+    let site = Site::new().await;
+    site.govern_lot(json!({ "delivery-limit": 1 }));
+    site.park(0..1000).await;
+    // A reader that dies with them all leaves each at the limit.
+    let dying = dlx_retry::lapin::Connection::connect(site.broker.url(), Default::default());
+    let dying = dying.await.unwrap();
+    let channel = dying.create_channel().await.unwrap();
+    let (lot, (options, arguments)) = (site.name("Q.parked").into(), Default::default());
+    let _consumer = channel
+        .basic_consume(lot, "".into(), options, arguments)
+        .await
+        .unwrap();
+    site.await_depth("Q.parked", 0).await;
+    dying.close(200, "".into()).await.unwrap();
+    site.await_depth("Q.parked", 1000).await;
+
+    let mut most_held = 0;
+    let watch = async {
+        loop {
+            // A queue that is too busy to count says 0.
+            let depth = site.depth("Q.parked").await;
+            most_held = most_held.max(1000u32.saturating_sub(depth) % 1000);
+        }
+    };
+    let numbers = tokio::select! {
+        numbers = listed(&site, "--all") => numbers,
+        never = watch => never,
+    };
+    assert_eq!(numbers, Vec::from_iter(0..1000));
+    assert!(most_held <= 32, "it held {most_held}");
+}

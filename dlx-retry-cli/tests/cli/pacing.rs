@@ -398,7 +398,7 @@ async fn a_steady_publisher_beside_the_replay_loses_nothing_to_a_limit_of_one() 
 }
 
 #[tokio::test]
-async fn a_stop_puts_back_the_live_messages_that_the_replay_held() {
+async fn a_stop_keeps_more_live_messages_than_the_queue_could_take_back() {
     let stop = async |kind| {
         let mut arguments = vec![("x-max-length", 10.into())];
         if kind == "quorum" {
@@ -420,7 +420,7 @@ async fn a_stop_puts_back_the_live_messages_that_the_replay_held() {
         });
         let run = run.until(async {
             full.cancelled().await;
-            for number in 0..5 {
+            for number in 0..15 {
                 publish_live(&site, number).await;
             }
             assert_eq!(site.depth("Q").await, 0);
@@ -430,10 +430,10 @@ async fn a_stop_puts_back_the_live_messages_that_the_replay_held() {
         lot.close().await;
         assert_eq!(
             (site.depth("Q").await, site.depth("Q.parked").await),
-            (5, 18)
+            (0, 18)
         );
         worker.permits.add_permits(1000);
-        worker.handles((0..2).chain(LIVE..LIVE + 5)).await;
+        worker.handles((0..2).chain(LIVE..LIVE + 15)).await;
     };
     join_all(KINDS.map(stop)).await;
 }

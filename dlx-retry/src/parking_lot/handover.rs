@@ -158,7 +158,10 @@ impl<'a> Handover<'a> {
 
     pub(super) async fn leave(&mut self) -> Result<(), Error> {
         match self.spillover.take() {
-            Some(spillover) => spillover.leave().await.map_err(|error| self.explain(error)),
+            Some(spillover) => {
+                let left = spillover.leave(self.safety.risk).await;
+                left.map_err(|error| self.explain(error))
+            }
             None => Ok(()),
         }
     }

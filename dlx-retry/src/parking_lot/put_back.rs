@@ -100,6 +100,12 @@ impl<'a> PutBack<'a> {
         self.first == First::ToBeTried
     }
 
+    /// Whether this message may be at a delivery limit, where one more kill would drop it.
+    pub(super) fn is_fragile(&self, taken: &Taken) -> bool {
+        let untested = self.requeue_is_risky || requeue_is_free(self.lot);
+        taken.delivery_count > 0 && untested && self.copier.is_ok()
+    }
+
     pub(super) fn has_copied(&self) -> bool {
         self.has_copied
     }

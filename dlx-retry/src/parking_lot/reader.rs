@@ -38,6 +38,8 @@ pub(super) struct Reader<'a> {
     priorities: Priorities,
     /// Whether the last message had been read before.
     among_requeued: bool,
+    /// Whether it may be at a delivery limit. Pages then stay small, so that a kill catches few.
+    among_fragile: bool,
     failed: bool,
 }
 
@@ -73,6 +75,7 @@ impl<'a> Reader<'a> {
             end: None,
             priorities: Priorities::NoneSeen,
             among_requeued: false,
+            among_fragile: false,
             failed: false,
         }
     }
@@ -105,7 +108,12 @@ impl<'a> Reader<'a> {
             (held, message)
         };
         let page = self.unseen.drain(..size as usize).map(hold).collect();
-        self.page_size = self.full_page().min(self.page_size * 4);
+        let largest = if self.among_fragile {
+            FIRST_PAGE
+        } else {
+            MAX_PAGE
+        };
+        self.page_size = self.full_page().min(self.page_size * 4).min(largest);
         Ok(page)
     }
 
@@ -180,6 +188,7 @@ impl<'a> Reader<'a> {
         self.page_size = self.page_size.min(self.full_page());
         for taken in page {
             self.among_requeued = taken.redelivered;
+            self.among_fragile = self.put_back.iter().any(|it| it.is_fragile(&taken));
             if self.priorities == Priorities::NoneSeen
                 && taken.message.properties.priority().is_some()
             {

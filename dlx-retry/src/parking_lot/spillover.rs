@@ -12,6 +12,7 @@ use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, Consumer};
 
 use super::replay::{Outgoing, Replayer};
+use super::safety::Risk;
 use crate::amqp::short;
 use crate::record::copy::{Parked, Stamp, copy};
 use crate::record::{Envelope, History, original_properties};
@@ -110,9 +111,9 @@ impl<'a> Spillover<'a> {
         self.replayer.reading.request(acked).await
     }
 
-    /// Stops consuming, and puts a copy of each kept message where it would be with no replay: in
-    /// the work queue, or in the parking lot. A requeue could reach the queue's delivery limit.
-    pub(super) async fn leave(mut self) -> Result<(), Error> {
+    /// Stops consuming, and puts a copy of each kept message somewhere safe. A requeue could reach
+    /// the queue's delivery limit, and so many at once could overrun its length limit.
+    pub(super) async fn leave(mut self, risk: Risk) -> Result<(), Error> {
         let connection = &self.replayer.reading;
         let cancelled = self.channel.basic_cancel(short(TAG), Default::default());
         // If the channel has closed, the broker has taken everything back.
@@ -121,7 +122,7 @@ impl<'a> Spillover<'a> {
             self.keep(delivery);
         }
         for kept in &self.kept {
-            if self.put_back(kept).await {
+            if self.put_back(kept, risk).await {
                 self.ack(&kept.delivery).await?;
             }
         }
@@ -131,9 +132,16 @@ impl<'a> Spillover<'a> {
     }
 
     /// Says whether a copy is safe. If not, the broker requeues the message.
-    async fn put_back(&self, kept: &Kept) -> bool {
+    async fn put_back(&self, kept: &Kept, risk: Risk) -> bool {
         let (replayer, names) = (self.replayer, self.replayer.names);
-        if !kept.replayed && replayer.send(&kept.copy).await.is_ok() {
+        // The layer has no aside queue, so there the copy reaches none, and is parked.
+        let waits_in = match risk {
+            Risk::Loses => Some(&names.aside),
+            _ => Some(&names.work).filter(|_| !kept.replayed),
+        };
+        if let Some(queue) = waits_in
+            && replayer.send_to(queue, &kept.copy).await.is_ok()
+        {
             return true;
         }
         let cause = Cause {
