@@ -136,7 +136,23 @@ async fn postponing_costs_no_attempt_until_the_message_is_too_old() {
         (report.outcome, report.attempts),
         (Outcome::Parked(Reason::TooOld), 1)
     );
-    assert!(calls.of("never").gaps().iter().sum::<Duration>() >= ms(990));
+    // The age is taken when an attempt ends, which on a busy machine is well after its call.
+    let mut ages = Vec::new();
+    let mut lot = ParkingLot::open(scene.broker.url(), &scene.queue)
+        .await
+        .unwrap();
+    let note_age = |parked: parking_lot::Parked| {
+        ages.push(
+            parked
+                .parked_at
+                .unwrap()
+                .duration_since(parked.first_failure.unwrap()),
+        );
+        std::ops::ControlFlow::Continue(())
+    };
+    lot.scan(note_age).await.unwrap();
+    lot.close().await;
+    assert!(matches!(ages[..], [Ok(age)] if age >= ms(1000)), "{ages:?}");
     assert_eq!(note(&scene.parked().await, "error"), "not paid yet");
 }
 
