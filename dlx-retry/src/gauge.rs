@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::amqp::{AddressSource, Link};
 use crate::managed::Declarer;
-use crate::topology::Names;
+use crate::topology::{Names, ReturnsTo};
 use crate::{Address, Error, ErrorKind, Role, Topology};
 
 /// Reads the depths of a topology's queues. It declares nothing and takes no message.
@@ -46,7 +46,9 @@ impl Gauge {
     /// It connects when it is first read.
     pub fn new(address: impl Into<Address>, topology: &Topology) -> Self {
         let names = topology.names.clone();
-        let beside = topology.base().queues.into_iter().map(|queue| queue.name);
+        let mut beside = topology.base().queues;
+        beside.extend(topology.holdings(ReturnsTo::AsideQueue).queues);
+        let beside = beside.into_iter().map(|queue| queue.name);
         let mut queues: Vec<_> = beside
             .chain([&names.work, &names.forward, &names.aside].map(String::clone))
             .filter_map(|name| Some((Role::of(&names.work, &name)?, name)))
@@ -67,6 +69,11 @@ impl Gauge {
         let mut depths = Vec::new();
         // From the parking lot, so that a mistyped name ends it at once.
         for (role, queue) in self.queues.iter().rev() {
+            // These return to the aside queue, which has been looked for by now.
+            let needs_aside_queue = role.delay().is_some() && queue.ends_with(".aside");
+            if needs_aside_queue && !depths.iter().any(|it: &Depth| it.role == Role::Aside) {
+                continue;
+            }
             match declarer.find_queue(queue).await {
                 Ok(found) => depths.push(Depth {
                     queue: queue.clone(),

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{self, Poll, ready};
 
 use futures_util::FutureExt;
@@ -20,14 +21,15 @@ use crate::context::Context;
 use crate::health::{Health, HealthSender, Status};
 use crate::managed::{Access, ManagedQueue};
 use crate::pipeline::{
-    Gate, Line, ParkedHook, Pass, Pipeline, Settings, Source, erase, parked_hook,
+    Deliveries, Gate, Line, ParkedHook, Pass, Pipeline, Returner, Settings, Source, erase,
+    parked_hook,
 };
 use crate::{Address, Cause, Error, ErrorKind, HandlerResult, Message, Outcome, Policy, Queue};
 
 /// Turns a `Service<Message>` into a `Service<Delivery>` that acks, retries and parks.
 ///
 /// Build the service once and keep it, since it also runs the messages that are suspected of
-/// crashing the process. Give it only deliveries from the queue that it declared, with acks on.
+/// crashing the process, and brings an existing queue's retries back. Give it only deliveries from the queue that it declared, with acks on.
 /// Layers inside it act on each attempt, so a timeout there is a failed attempt.
 ///
 /// ```no_run
@@ -159,11 +161,14 @@ where
             self.gate.clone(),
         ));
         let line = Arc::new(Line::default());
+        let calls = Arc::new(Calls::default());
         let beside = {
             let (pipeline, line, health) = (pipeline.clone(), line.clone(), self.health.clone());
+            let calls = calls.clone();
             async move {
                 let stalls = pipeline.watch_for_stalls(&line, None, &health);
-                tokio::join!(pipeline.drain_side_queues(&line), stalls);
+                let returns = return_from_aside_queue(&pipeline, &line, &calls);
+                tokio::join!(pipeline.drain_side_queues(&line), stalls, returns);
             }
         };
         self.runtime.spawn(beside.in_current_span());
@@ -171,9 +176,48 @@ where
         DeadLetter::new(Arc::new(Shared {
             pipeline,
             line,
+            calls,
             layer: self.clone(),
             _stop,
         }))
+    }
+}
+
+/// Runs until the line stops.
+async fn return_from_aside_queue(pipeline: &Pipeline, line: &Arc<Line>, calls: &Calls) {
+    let mut returner = Returner::new(pipeline, line);
+    let found = pipeline.queue.aside_queue_found();
+    line.stop.run_until_cancelled(found).await;
+    while !line.stop.is_cancelled() {
+        Box::pin(returner.round(|| calls.deliveries())).await;
+    }
+}
+
+/// Counts a service's calls, which shows how much room the user's loop has.
+#[derive(Default)]
+struct Calls {
+    all: AtomicUsize,
+    running: AtomicUsize,
+    most_running: AtomicUsize,
+}
+
+impl Calls {
+    fn begin(&self) {
+        let running = self.running.fetch_add(1, Relaxed) + 1;
+        self.most_running.fetch_max(running, Relaxed);
+        self.all.fetch_add(1, Relaxed);
+    }
+
+    fn end(&self) {
+        self.running.fetch_sub(1, Relaxed);
+    }
+
+    fn deliveries(&self) -> Deliveries {
+        Deliveries {
+            arrived: self.all.load(Relaxed),
+            unsettled: self.running.load(Relaxed),
+            most_unsettled: self.most_running.load(Relaxed),
+        }
     }
 }
 
@@ -192,6 +236,7 @@ pub struct DeadLetter {
 struct Shared {
     pipeline: Arc<Pipeline>,
     line: Arc<Line>,
+    calls: Arc<Calls>,
     layer: DeadLetterLayer,
     _stop: DropGuard,
 }
@@ -243,7 +288,12 @@ impl Service<Delivery> for DeadLetter {
             .pipeline
             .admit(delivery, Source::WorkQueue, &shared.line);
         let pass = self.ticket.take().map(Pass::Ticket);
-        let processed = async move { shared.pipeline.process(job, pass).await };
+        shared.calls.begin();
+        let processed = async move {
+            let outcome = shared.pipeline.process(job, pass).await;
+            shared.calls.end();
+            outcome
+        };
         self.shared
             .layer
             .runtime

@@ -65,7 +65,8 @@ impl Queue {
         }
     }
 
-    /// A queue that someone else declares. Only the holding queues and the parking lot are added.
+    /// A queue that someone else declares. It is never changed: the holding queues and the parking
+    /// lot are added beside it, and so is a queue in which retries wait until there is room to run them.
     pub fn existing(name: impl Into<String>) -> Self {
         Self {
             existing: true,

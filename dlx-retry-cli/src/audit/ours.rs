@@ -9,7 +9,7 @@ pub(super) const NO_LIMIT: i64 = i32::MAX as i64;
 
 /// The work queue and the queues beside it, in order.
 pub(super) fn queues<'a>(snapshot: &'a Snapshot, work: &str) -> Vec<(Role, &'a Queue)> {
-    let returns = format!("{work}.return");
+    let returns = ["return", "return.aside"].map(|suffix| format!("{work}.{suffix}"));
     let mut queues = family(&snapshot.queues, work);
     queues.retain(|(role, queue)| match role {
         // A worker uses these, whoever declared them.
@@ -17,7 +17,7 @@ pub(super) fn queues<'a>(snapshot: &'a Snapshot, work: &str) -> Vec<(Role, &'a Q
         Role::Suspects if parks_suspects(snapshot, work) => false,
         Role::Step(..) | Role::Wait(_) => queue
             .argument("dead-letter-exchange")
-            .is_some_and(|exchange| *exchange == returns),
+            .is_some_and(|exchange| returns.iter().any(|name| exchange == name)),
         _ => queue
             .argument("delivery-limit")
             .is_some_and(|limit| *limit == NO_LIMIT),
@@ -40,7 +40,7 @@ pub(super) fn exchanges<'a>(snapshot: &'a Snapshot, work: &str) -> Vec<&'a Excha
         let suffix = exchange.name.strip_prefix(work).unwrap_or_default();
         match suffix.split('.').collect::<Vec<_>>()[..] {
             ["", "move"] => true,
-            ["", "return"] => exchange.internal,
+            ["", "return"] | ["", "return", "aside"] => exchange.internal,
             ["", "dlx"] => dead_letter_exchange(snapshot, work),
             ["", "steps" | "first", rest] => is_fingerprint(rest),
             _ => false,

@@ -53,12 +53,19 @@ fn base(snapshot: &Snapshot, work: &str) -> Vec<Finding> {
             .map(|suffix| format!("{work}.{suffix}"));
     let mut findings = Vec::new();
     let suspects = Some(suspects.as_str()).filter(|_| !ours::parks_suspects(snapshot, work));
-    for queue in [work, &parked].into_iter().chain(suspects) {
+    let [aside, returns_aside] = ["wait.aside", "return.aside"].map(|it| format!("{work}.{it}"));
+    let sets_aside = ours::queues(snapshot, work).iter().any(|(_, queue)| {
+        let exchange = queue.argument("dead-letter-exchange");
+        exchange.is_some_and(|exchange| *exchange == returns_aside)
+    });
+    let queues = [work, &parked].into_iter().chain(suspects);
+    for queue in queues.chain(sets_aside.then_some(aside.as_str())) {
         if snapshot.queue(queue).is_none() {
             findings.push(missing("queue", queue));
         }
     }
-    for exchange in [&moves, &returns, &dead_letters] {
+    let exchanges = [&moves, &returns, &dead_letters].into_iter();
+    for exchange in exchanges.chain(sets_aside.then_some(&returns_aside)) {
         if snapshot.exchange(exchange).is_none() {
             findings.push(missing("exchange", exchange));
         }
@@ -71,6 +78,9 @@ fn base(snapshot: &Snapshot, work: &str) -> Vec<Finding> {
         }
     };
     require(&returns, work, &|binding| binding.destination == work);
+    require(&returns_aside, &aside, &|binding| {
+        binding.destination == aside
+    });
     for (role, queue) in ours::queues(snapshot, work) {
         if role != Role::Forward {
             require(&moves, &queue.name, &|binding| {
@@ -176,7 +186,9 @@ fn drained(snapshot: &Snapshot, work: &str, current: &[String]) -> Vec<Finding> 
         .into_iter()
         .filter(|(role, queue)| {
             matches!(role, Role::Step(..))
-                && !current.contains(&queue.name)
+                && !current
+                    .iter()
+                    .any(|name| name == queue.name.trim_end_matches(".aside"))
                 && queue.messages == Some(0)
                 && queue.held() == Some(0)
         });

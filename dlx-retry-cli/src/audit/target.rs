@@ -92,12 +92,12 @@ fn later(delay: Duration) -> [(String, &'static str, Object<'static>); 4] {
     [
         (
             format!("retry.1.{text}"),
-            r"retry\.[0-9]+\.([0-9]+(ms|[dhms]))+",
+            r"retry\.[0-9]+\.([0-9]+(ms|[dhms]))+(\.aside)?",
             step,
         ),
         (
             format!("wait.{text}"),
-            r"wait\.(([0-9]+(ms|[dhms]))+|aside)",
+            r"wait\.(([0-9]+(ms|[dhms]))+(\.aside)?|aside)",
             wait,
         ),
         ("steps.00000000".into(), r"steps\.[0-9a-f]{8}", exchange),

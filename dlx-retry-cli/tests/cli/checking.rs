@@ -1,9 +1,9 @@
 //! `check`.
 
-use dlx_retry::Policy;
+use dlx_retry::{DeadLetterLayer, Policy, Queue};
 use serde_json::json;
 
-use crate::site::{Site, until};
+use crate::site::{Site, policy, until};
 
 #[tokio::test]
 async fn a_fresh_topology_is_sound_even_to_an_account_that_can_only_look() {
@@ -85,4 +85,26 @@ async fn a_drained_holding_queue_of_an_old_schedule_is_only_a_note() {
     site.paste(found.command("delete_queue")).await;
     assert!(site.find("Q.retry.1.50ms").await.is_none());
     site.is_sound().await;
+}
+
+#[tokio::test]
+async fn the_aside_queue_and_the_ways_to_it_are_shown_and_checked() {
+    let site = Site::new().await;
+    let existing = Queue::existing(&site.queue);
+    let declared = DeadLetterLayer::declare(site.broker.url(), existing, policy());
+    drop(declared.await.unwrap());
+    for status in [
+        site.dlx("status Q --backoff 50ms").await,
+        site.managed("status Q").await,
+    ] {
+        (status.exits(0).says(".retry.1.50ms.aside")).says(".wait.aside");
+    }
+    let checked = site.managed("check Q --backoff 50ms").await.exits(0);
+    assert!(!checked.contains("aside"));
+
+    let exchange = site.name("Q.return.aside").into();
+    let deleted = site.channel.exchange_delete(exchange, Default::default());
+    deleted.await.unwrap();
+    let checked = site.managed("check Q").await.exits(6);
+    checked.says(".return.aside: the exchange is missing");
 }

@@ -296,7 +296,7 @@ async fn a_worker_that_hangs_is_waited_for_and_the_rest_stay_parked() {
 }
 
 #[tokio::test]
-async fn what_a_consumer_gives_back_when_it_leaves_is_parked_again() {
+async fn what_a_consumer_gives_back_when_it_leaves_is_kept_out_of_the_queue() {
     let leave = async |kind| {
         let site = adopted(kind, &[("x-max-length", 10.into())]).await;
         site.park(0..20).await;

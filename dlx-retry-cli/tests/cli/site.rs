@@ -259,14 +259,14 @@ impl Site {
         numbers
     }
 
-    /// Asserts that each of these messages is still parked or in the work queue, and gives the
+    /// Asserts that each of these messages is still parked or waits for a worker, and gives the
     /// number of copies beyond one of each.
     pub(crate) async fn surplus(&self, numbers: Range<u32>) -> usize {
-        let found = [
-            self.take_numbers("Q.parked").await,
-            self.take_numbers("Q").await,
-        ]
-        .concat();
+        let mut found = self.take_numbers("Q.parked").await;
+        found.extend(self.take_numbers("Q").await);
+        if self.find("Q.wait.aside").await.is_some() {
+            found.extend(self.take_numbers("Q.wait.aside").await);
+        }
         assert_eq!(
             BTreeSet::from_iter(found.iter().copied()),
             numbers.clone().collect()

@@ -90,10 +90,10 @@ impl Leases<'_> {
             }
         }
         let topology = self.queue.topology_on(connection);
-        let mut names = Vec::from_iter(topology.base().queues.into_iter().map(|part| part.name));
+        let mut parts = topology.base();
+        parts.add(self.queue.added_parts());
+        let mut names = Vec::from_iter(parts.queues.into_iter().map(|part| part.name));
         let state = lock(&self.queue.state);
-        let chosen = state.chosen.iter();
-        names.extend(chosen.map(|holding| topology.names.holding(*holding)));
         // The repair has asked for permission on these already.
         let hidden = state.memory.hidden_names();
         names.retain(|name| match self.failures.get_mut(name) {

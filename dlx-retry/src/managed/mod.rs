@@ -17,6 +17,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
+use self::aside_queue::AsideState;
 pub(crate) use self::declarer::Declarer;
 use self::ownership::Ownership;
 pub(crate) use self::ownership::Sign;
@@ -25,7 +26,7 @@ pub(crate) use self::trouble::{Trouble, pause_after_refusals};
 use crate::amqp::{AddressSource, Connection, Cooldown, Link, Publish, Sender, Server, Version};
 use crate::schedule::Holding;
 use crate::telemetry::Metrics;
-use crate::topology::{Parts, SideQueue, Topology};
+use crate::topology::{Parts, ReturnsTo, SideQueue, Topology};
 use crate::verdict::Abilities;
 use crate::{Error, ErrorKind, Policy, Queue, lock};
 
@@ -77,7 +78,7 @@ pub(crate) struct ManagedQueue {
     holding_refusals: Cooldown,
     repair_wanted: Notify,
     seen_old_broker: AtomicBool,
-    has_aside_queue: AtomicBool,
+    aside: AsideState,
 }
 
 #[derive(Default)]
@@ -90,7 +91,7 @@ struct State {
     hidden_reported: bool,
     ownership: BTreeMap<SideQueue, Ownership>,
     /// The holding queues that have been used for handlers' chosen delays.
-    chosen: BTreeSet<Holding>,
+    chosen: BTreeSet<(Holding, ReturnsTo)>,
 }
 
 impl ManagedQueue {
@@ -120,7 +121,7 @@ impl ManagedQueue {
             holding_refusals: Cooldown::new(Duration::from_secs(1), Duration::from_secs(60)),
             repair_wanted: Notify::new(),
             seen_old_broker: AtomicBool::new(false),
-            has_aside_queue: AtomicBool::new(false),
+            aside: AsideState::default(),
         }))
     }
 
@@ -241,6 +242,7 @@ impl ManagedQueue {
             if setup.starting {
                 self.check_write_permission().await?;
             }
+            self.set_up_aside_queue(setup, &findings).await?;
             return Ok(findings);
         }
         let findings = setup.declare().await.map_err(|error| match error.kind() {
@@ -249,16 +251,18 @@ impl ManagedQueue {
             }
             _ => error,
         })?;
-        let mut chosen = Parts::default();
-        lock(&self.state)
-            .chosen
-            .iter()
-            .for_each(|holding| chosen.add(self.topology.holding(*holding)));
-        if self.has_aside_queue() {
-            chosen.add(self.topology.aside_queue());
-        }
-        setup.parts(&chosen).await?;
+        setup.parts(&self.added_parts()).await?;
+        self.set_up_aside_queue(setup, &findings).await?;
         Ok(findings)
+    }
+
+    /// What has been declared on demand, beyond the topology's base.
+    fn added_parts(&self) -> Parts {
+        let mut parts = self.aside_parts();
+        for (holding, to) in &lock(&self.state).chosen {
+            parts.add(self.topology.holding(*holding, *to));
+        }
+        parts
     }
 
     /// Only a publish shows that we may publish. This one has a key that reaches no queue.
@@ -358,27 +362,28 @@ impl ManagedQueue {
     }
 
     /// Declares a holding queue for a chosen delay, the first time that it is needed.
-    pub(crate) async fn provide(&self, holding: Holding) -> Result<(), Error> {
-        let provided =
-            || self.topology.has_holding(holding) || lock(&self.state).chosen.contains(&holding);
+    pub(crate) async fn provide(&self, holding: Holding, to: ReturnsTo) -> Result<(), Error> {
+        let provided = || {
+            self.topology.has_holding(holding) || lock(&self.state).chosen.contains(&(holding, to))
+        };
         if provided() {
             return Ok(());
         }
         if !self.access.declares {
-            lock(&self.state).chosen.insert(holding);
+            lock(&self.state).chosen.insert((holding, to));
             return Ok(());
         }
         let _one_at_a_time = self.declaring.lock().await;
         if !provided() {
             self.holding_refusals.check()?;
             let mut setup = Setup::new(self.declarer().await?, &self.topology);
-            let declared = Box::pin(setup.parts(&self.topology.holding(holding))).await;
+            let declared = Box::pin(setup.parts(&self.topology.holding(holding, to))).await;
             self.holding_refusals.note(&declared);
             if let Err(error) = declared {
                 self.control.renew_after(&error).await;
                 return Err(error);
             }
-            lock(&self.state).chosen.insert(holding);
+            lock(&self.state).chosen.insert((holding, to));
         }
         Ok(())
     }

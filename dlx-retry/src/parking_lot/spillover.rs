@@ -134,7 +134,7 @@ impl<'a> Spillover<'a> {
     /// Says whether a copy is safe. If not, the broker requeues the message.
     async fn put_back(&self, kept: &Kept, risk: Risk) -> bool {
         let (replayer, names) = (self.replayer, self.replayer.names);
-        // The layer has no aside queue, so there the copy reaches none, and is parked.
+        // If there is no aside queue, the copy reaches none, and is parked.
         let waits_in = match risk {
             Risk::Loses => Some(&names.aside),
             _ => Some(&names.work).filter(|_| !kept.replayed),

@@ -10,6 +10,12 @@ use crate::Error;
 use crate::amqp::short;
 use crate::managed::Declarer;
 
+#[derive(Default)]
+pub(super) struct Counts {
+    pub(super) ready: u32,
+    pub(super) consumers: u32,
+}
+
 /// Once the line has stopped, every queue reads as empty.
 pub(crate) struct Fetcher<'a> {
     pipeline: &'a Pipeline,
@@ -27,16 +33,20 @@ impl<'a> Fetcher<'a> {
     }
 
     pub(crate) async fn depth(&mut self, queue: &str) -> Result<u32, Error> {
+        Ok(self.counts(queue).await?.ready)
+    }
+
+    pub(super) async fn counts(&mut self, queue: &str) -> Result<Counts, Error> {
         let line = self.line;
-        let found = async {
-            Ok(self
-                .declarer()
-                .await?
-                .find_queue(queue)
-                .await?
-                .message_count())
+        let counted = async {
+            let found = self.declarer().await?.find_queue(queue).await?;
+            Ok(Counts {
+                ready: found.message_count(),
+                consumers: found.consumer_count(),
+            })
         };
-        line.stop.run_until_cancelled(found).await.unwrap_or(Ok(0))
+        let counted = line.stop.run_until_cancelled(counted).await;
+        counted.unwrap_or(Ok(Counts::default()))
     }
 
     pub(super) async fn get(&mut self, queue: &str) -> Result<Option<Delivery>, Error> {

@@ -30,10 +30,8 @@ pub(crate) enum Settlement {
 pub(crate) enum Source {
     WorkQueue,
     AsideQueue,
-    /// Taken from one of those to see whether an outage is over.
-    Probe {
-        charged: bool,
-    },
+    /// Taken from the aside queue, to be moved to the work queue.
+    Returning,
     Suspects,
     Forward,
 }
@@ -60,6 +58,8 @@ pub(crate) struct Batch {
 pub(crate) struct Job {
     pub(crate) message: Message,
     pub(crate) source: Source,
+    /// Set if it is run to see whether an outage is over: whether a failure then uses a retry.
+    pub(crate) charged_probe: Option<bool>,
     /// The move to make instead of running the handler.
     pub(super) triage: Option<Move>,
     /// Keeps handlers from starting until that move is made.

@@ -8,6 +8,8 @@ mod mover;
 mod outage;
 mod pardons;
 mod pass;
+mod returner;
+mod room;
 mod sending;
 mod side_queues;
 mod stall;
@@ -37,6 +39,8 @@ pub(crate) use self::outage::Outage;
 use self::pardons::Pardons;
 use self::pass::Turn;
 pub(crate) use self::pass::{Gate, Pass};
+pub(crate) use self::returner::Returner;
+pub(crate) use self::room::Deliveries;
 use self::sending::Moves;
 use self::timeout::{AttemptTimeout, SLOW};
 use crate::amqp::Sender;
@@ -49,7 +53,7 @@ use crate::progress::Progress;
 use crate::record::{Envelope, History};
 use crate::schedule::Holding;
 use crate::telemetry::{attempt_span, record_failure};
-use crate::verdict::{Case, Destination, IfStuck, Verdict};
+use crate::verdict::{Abilities, Case, Destination, IfStuck, Verdict};
 use crate::{Cause, Error, HandlerResult, Message, Outcome, Reason, lock};
 
 /// How long retries go by move after a nack was misrouted. The policy may be gone by then.
@@ -180,6 +184,7 @@ impl Pipeline {
         let mut job = Job {
             message,
             source,
+            charged_probe: None,
             triage: None,
             hold: Mutex::default(),
             near_limit: false,
@@ -205,13 +210,17 @@ impl Pipeline {
             }
             let (triage, near_limit) =
                 (case.triage(pardoned), case.is_near_delivery_limit(pardoned));
-            if redelivered && triage.is_some() {
+            // If it ended the last process, its copy could end this one before the original is acked.
+            let returns_after_crash =
+                source == Source::Returning && job.message.history().noted_interruptions > 0;
+            if (redelivered && triage.is_some()) || returns_after_crash {
                 job.hold = Some(self.gate.barrier.hold()).into();
                 job.near_limit = near_limit;
             }
             let set_aside = source == Source::WorkQueue && self.queue.has_aside_queue();
             match triage {
                 None if set_aside && self.is_paused() => Some(self.case(&job).set_aside()),
+                None if source == Source::Returning => Some(self.case(&job).return_from_aside()),
                 triage => triage,
             }
         };
@@ -435,9 +444,9 @@ impl Pipeline {
         else {
             return false;
         };
-        match job.source {
-            Source::Probe { charged } => !charged,
-            _ => outage.failed(&job.message),
+        match job.charged_probe {
+            Some(charged) => !charged,
+            None => outage.failed(&job.message),
         }
     }
 
@@ -482,7 +491,11 @@ impl Pipeline {
             on_trial: job.source == Source::Suspects,
             policy: &self.queue.policy,
             schedule: &self.queue.topology.schedule,
-            abilities: self.queue.abilities(),
+            abilities: match job.source {
+                // The aside queue has no dead-letter exchange, so a nack would delete the message.
+                Source::AsideQueue | Source::Returning => Abilities::default(),
+                _ => self.queue.abilities(),
+            },
         }
     }
 }

@@ -29,9 +29,8 @@ impl Pipeline {
         fault: Option<&Fault>,
         mut turn: Turn<'_>,
     ) -> Option<Outcome> {
-        let stays_aside =
-            self.is_paused() || job.line.stop.is_cancelled() || job.source == Source::AsideQueue;
-        if plan.to == Destination::WorkQueue && stays_aside && self.queue.has_aside_queue() {
+        let sets_aside = self.queue.has_aside_queue() && job.source != Source::Returning;
+        if plan.to == Destination::WorkQueue && sets_aside {
             plan.to = Destination::AsideQueue;
         }
         let (mut copy, mut cause) = self.prepare(job, plan, fault);

@@ -118,7 +118,7 @@ impl Pipeline {
             sent
         };
         if let Destination::Holding(holding) = to {
-            queue.provide(holding).await?;
+            queue.provide(holding, queue.returns_to()).await?;
         }
         if let (Destination::ParkingLot(_), Some((exchange, key))) = (to, &queue.topology.queue.park_to)
             && let key = key.as_deref().unwrap_or(job.message.routing_key())
@@ -145,7 +145,7 @@ impl Pipeline {
     fn queue_of(&self, destination: Destination) -> String {
         let names = &self.queue.topology.names;
         match destination {
-            Destination::Holding(holding) => names.holding(holding),
+            Destination::Holding(holding) => names.holding(holding, self.queue.returns_to()),
             Destination::WorkQueue => names.work.clone(),
             Destination::AsideQueue => names.aside.clone(),
             Destination::Suspects => names.suspects.clone(),

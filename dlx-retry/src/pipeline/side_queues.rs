@@ -26,14 +26,14 @@ const FORWARD_TURN: Duration = Duration::from_secs(5);
 const FORWARD_BATCH: usize = 64;
 
 /// When one queue may next be read. One that cannot be read must not hold up the other.
-struct Pace {
+pub(super) struct Pace {
     trouble: Trouble,
     refusals: u32,
-    next: Instant,
+    pub(super) next: Instant,
 }
 
 impl Pace {
-    fn new(queue: &str, recovery: &'static str) -> Self {
+    pub(super) fn new(queue: &str, recovery: &'static str) -> Self {
         Self {
             trouble: Trouble::new(queue, recovery),
             refusals: 0,
@@ -85,7 +85,7 @@ impl Pipeline {
         }
     }
 
-    fn keep_pace(&self, pace: &mut Pace, drained: Result<(), Error>) {
+    pub(super) fn keep_pace(&self, pace: &mut Pace, drained: Result<(), Error>) {
         match drained {
             Ok(()) => {
                 pace.refusals = 0;

@@ -75,7 +75,7 @@ impl History {
             properties,
             ..
         } = envelope;
-        let mut history = if exchange == names.returns || exchange == names.moves {
+        let mut history = if names.brings_back(exchange) {
             Self::returned(names, Arrival::Returned, envelope)
         } else if exchange == names.dead_letters {
             Self::returned(names, Arrival::Bounced, envelope)
@@ -91,7 +91,9 @@ impl History {
         if history.arrival != Arrival::Fresh {
             history.federated = is_federated(names, properties);
         }
-        if exchange == names.returns || exchange == names.dead_letters {
+        if exchange == names.dead_letters
+            || (names.brings_back(exchange) && exchange != names.moves)
+        {
             history.to_be_parked = headers::text(properties, headers::REASON).map(Reason::named);
         }
         history
@@ -107,7 +109,7 @@ impl History {
         // As it stood in the work queue, so that forged headers are believed no more than there.
         let routing_key = death.routing_keys.first().map_or("", String::as_str);
         let mut history =
-            if [&names.returns, &names.moves, &names.dead_letters].contains(&&death.exchange) {
+            if names.brings_back(&death.exchange) || death.exchange == names.dead_letters {
                 Self::returned(names, Arrival::Returned, envelope)
             } else {
                 let route = Some((death.exchange.clone(), routing_key.into()));
@@ -214,8 +216,8 @@ fn is_federated(names: &Names, properties: &BasicProperties) -> bool {
         .filter_map(|hop| as_text(headers::field(hop.as_field_table()?, "exchange")?));
     exchanges.any(|exchange| {
         let fingerprint = exchange.rsplit('.').next().unwrap_or_default();
-        let fixed = [&names.moves, &names.dead_letters, &names.returns];
-        fixed.iter().any(|name| *name == exchange)
+        names.brings_back(exchange)
+            || exchange == names.dead_letters
             || (fingerprint.len() == 8
                 && (exchange == names.steps(fingerprint) || exchange == names.first(fingerprint)))
     })

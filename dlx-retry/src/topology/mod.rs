@@ -1,5 +1,6 @@
 //! What is declared on the broker, as a value.
 
+mod aside;
 mod check;
 mod definitions;
 mod names;
@@ -16,6 +17,7 @@ use std::time::Duration;
 use dlx_retry_syntax::limits::MAX_TIMEOUT;
 use lapin::types::AMQPValue;
 
+pub(crate) use self::aside::ReturnsTo;
 pub(crate) use self::names::{Names, SideQueue};
 pub(crate) use self::parts::{Binding, ExchangePart, Parts, QueuePart};
 use self::parts::{table, text};
@@ -134,6 +136,8 @@ impl Topology {
         all.add(self.inlets());
         if self.queue.existing {
             all.add(self.aside_queue());
+            all.add(self.aside_exchange());
+            all.add(self.holdings(ReturnsTo::AsideQueue));
         }
         if self.obstacle_to_nack().is_none() {
             all.add(self.ladder());
@@ -194,9 +198,7 @@ impl Topology {
             ],
             ..Parts::default()
         };
-        for holding in &self.holdings {
-            base.add(self.holding(*holding));
-        }
+        base.add(self.holdings(ReturnsTo::WorkQueue));
         base.add(self.reached_by_move(keeping(&names.parked, None)));
         if !self.foreign.contains(&SideQueue::Suspects) {
             base.queues
@@ -208,10 +210,6 @@ impl Topology {
             base.queues.push(keeping(&names.forward, None));
         }
         base
-    }
-
-    pub(crate) fn aside_queue(&self) -> Parts {
-        self.reached_by_move(keeping(&self.names.aside, Some(consumer_timeout())))
     }
 
     pub(crate) fn move_exchange(&self) -> ExchangePart {
@@ -228,16 +226,24 @@ impl Topology {
         queues.map(|queue| Binding::new(&names.moves, queue, &names.suspects))
     }
 
-    pub(crate) fn holding(&self, holding: Holding) -> Parts {
+    pub(crate) fn holdings(&self, to: ReturnsTo) -> Parts {
+        let mut parts = Parts::default();
+        for holding in &self.holdings {
+            parts.add(self.holding(*holding, to));
+        }
+        parts
+    }
+
+    pub(crate) fn holding(&self, holding: Holding, to: ReturnsTo) -> Parts {
         let key = holding
             .step
             .map_or("dlx-retry.wait".into(), |step| step_key(step + 1));
         self.reached_by_move(QueuePart {
-            name: self.names.holding(holding),
+            name: self.names.holding(holding, to),
             arguments: table([
                 ("x-queue-type", text("quorum")),
                 ("x-message-ttl", (holding.delay.as_millis() as i64).into()),
-                ("x-dead-letter-exchange", text(&self.names.returns)),
+                ("x-dead-letter-exchange", text(self.names.returns_to(to))),
                 ("x-dead-letter-routing-key", text(&key)),
                 ("x-overflow", text("reject-publish")),
                 ("x-delivery-limit", NO_DELIVERY_LIMIT.into()),
@@ -321,7 +327,7 @@ impl Topology {
         );
         let mut bindings = Vec::new();
         for (holding, step) in self.schedule.steps().zip(1..) {
-            let queue = self.names.holding(holding);
+            let queue = self.names.holding(holding, ReturnsTo::WorkQueue);
             bindings.push(Binding::new(&steps, &queue, &step_key(step)));
             if step == 1 {
                 bindings.push(Binding::new(&first, &queue, ""));

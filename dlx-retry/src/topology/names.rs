@@ -2,10 +2,11 @@
 
 use dlx_retry_syntax::format_duration;
 
+use super::ReturnsTo;
 use crate::schedule::Holding;
 use crate::{Error, ErrorKind};
 
-/// Leaves room for the longest suffix, `.retry.32.29d23h59m59s999ms`, within AMQP's 255 bytes.
+/// Leaves room for the longest suffix, `.retry.32.29d23h59m59s999ms.aside`, within AMQP's 255 bytes.
 const MAX_QUEUE_NAME: usize = 220;
 
 #[derive(Clone, Debug)]
@@ -21,6 +22,8 @@ pub(crate) struct Names {
     pub(crate) pointer: String,
     /// The exchange that holding queues dead-letter to.
     pub(crate) returns: String,
+    /// The same for those that return to the aside queue.
+    returns_aside: String,
     /// The exchange that copies are published to, with the destination queue's name as the key.
     pub(crate) moves: String,
 }
@@ -50,6 +53,7 @@ impl Names {
             dead_letters: name("dlx"),
             pointer: name("retry"),
             returns: name("return"),
+            returns_aside: name("return.aside"),
             moves: name("move"),
         })
     }
@@ -78,11 +82,27 @@ impl Names {
         }
     }
 
-    pub(crate) fn holding(&self, holding: Holding) -> String {
+    pub(crate) fn returns_to(&self, to: ReturnsTo) -> &str {
+        match to {
+            ReturnsTo::WorkQueue => &self.returns,
+            ReturnsTo::AsideQueue => &self.returns_aside,
+        }
+    }
+
+    /// Whether a message that came through this exchange was moved by us, or has waited out a delay.
+    pub(crate) fn brings_back(&self, exchange: &str) -> bool {
+        exchange == self.returns || exchange == self.moves || exchange == self.returns_aside
+    }
+
+    pub(crate) fn holding(&self, holding: Holding, to: ReturnsTo) -> String {
         let delay = format_duration(holding.delay);
+        let suffix = match to {
+            ReturnsTo::WorkQueue => "",
+            ReturnsTo::AsideQueue => ".aside",
+        };
         match holding.step {
-            Some(step) => format!("{}.retry.{step}.{delay}", self.work),
-            None => format!("{}.wait.{delay}", self.work),
+            Some(step) => format!("{}.retry.{step}.{delay}{suffix}", self.work),
+            None => format!("{}.wait.{delay}{suffix}", self.work),
         }
     }
 

@@ -22,8 +22,8 @@ pub enum Role {
     Step(usize, Duration),
     /// The holding queue for a chosen or jittered delay.
     Wait(Duration),
-    /// What a worker has set aside at a shutdown or during a pause, because the work queue is
-    /// someone else's and might drop it.
+    /// Retries that are due, and whatever else a worker has put back, where the work queue is
+    /// someone else's and might drop them.
     Aside,
     /// Messages that may have ended a process, and will each run alone.
     Suspects,
@@ -43,9 +43,11 @@ impl Role {
         Some(
             match name.strip_prefix(work)?.split('.').collect::<Vec<_>>()[..] {
                 [""] => Self::Work,
-                ["", "retry", step, text] => Self::Step(step.parse().ok()?, delay(text)?),
+                ["", "retry", step, text] | ["", "retry", step, text, "aside"] => {
+                    Self::Step(step.parse().ok()?, delay(text)?)
+                }
                 ["", "wait", "aside"] => Self::Aside,
-                ["", "wait", text] => Self::Wait(delay(text)?),
+                ["", "wait", text] | ["", "wait", text, "aside"] => Self::Wait(delay(text)?),
                 ["", "suspects"] => Self::Suspects,
                 ["", "forward"] => Self::Forward,
                 ["", "parked"] => Self::ParkingLot,

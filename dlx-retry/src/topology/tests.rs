@@ -38,7 +38,7 @@ fn the_longest_names_fit() {
     let policy = Policy::default()
         .backoff(delays.parse().unwrap())
         .jitter(1.0);
-    let all = Topology::new("q".repeat(220), &policy)
+    let all = Topology::new(Queue::existing("q".repeat(220)), &policy)
         .unwrap()
         .chosen_delays(Duration::MAX)
         .all();
@@ -47,7 +47,7 @@ fn the_longest_names_fit() {
         .iter()
         .map(|part| &part.name)
         .chain(all.exchanges.iter().map(|part| &part.name));
-    assert_eq!(names.map(String::len).max(), Some(247));
+    assert_eq!(names.map(String::len).max(), Some(253));
 }
 
 #[test]

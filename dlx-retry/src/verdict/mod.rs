@@ -38,7 +38,7 @@ pub(crate) enum Destination {
     Holding(Holding),
     /// The back of the work queue.
     WorkQueue,
-    /// What stands in for that during a pause or a shutdown, if the work queue might drop messages.
+    /// What stands in for that, if the work queue might drop messages.
     AsideQueue,
     Suspects,
     ParkingLot(Reason),
@@ -238,6 +238,15 @@ impl Case<'_> {
         Move {
             interruptions: self.history.noted_interruptions,
             ..self.unchanged(Destination::AsideQueue, IfStuck::RunOnceResumed)
+        }
+    }
+
+    /// The move from the aside queue, once the work queue has room. In an alarm it is run instead,
+    /// since only handling such messages may clear the alarm.
+    pub(crate) fn return_from_aside(&self) -> Move {
+        Move {
+            interruptions: self.history.noted_interruptions,
+            ..self.unchanged(Destination::WorkQueue, IfStuck::Run)
         }
     }
 

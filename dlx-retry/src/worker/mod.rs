@@ -1,5 +1,6 @@
 //! Connections, concurrency and shutdown, around the same pipeline as the layer's.
 
+mod aside;
 mod batching;
 mod consumer;
 mod probe;

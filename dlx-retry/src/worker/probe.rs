@@ -15,7 +15,7 @@ use tracing::{Instrument, info, warn};
 use super::subscription::Subscription;
 use super::supervisor::Supervisor;
 use crate::amqp::pause_after;
-use crate::pipeline::{Fetcher, Outage, Source};
+use crate::pipeline::{Fetcher, Outage};
 use crate::{Error, Outcome, Status};
 
 const FIRST_WAIT: Duration = Duration::from_secs(1);
@@ -158,11 +158,11 @@ impl Supervisor {
         last_tried: &mut Option<u64>,
     ) -> Option<Outcome> {
         let pipeline = Arc::clone(&self.pipeline);
-        let mut job = pipeline.admit(delivery, Source::Probe { charged: false }, &self.line);
+        let mut job = pipeline.admit(delivery, self.source, &self.line);
         let fingerprint = job.message.fingerprint();
         // One message that keeps failing by itself is a bad message, and spends its retries.
         let charged = last_tried.replace(fingerprint) == Some(fingerprint) && alone;
-        job.source = Source::Probe { charged };
+        job.charged_probe = Some(charged);
 
         let move_waits = self.pipeline.move_waits.notified();
         let channel = subscription.channel.clone();

@@ -18,7 +18,7 @@ use super::subscription::{Subscription, timed_out};
 use super::supervisor::Supervisor;
 use crate::amqp::{Connection, short};
 use crate::managed::Declarer;
-use crate::pipeline::{Batch, Line};
+use crate::pipeline::{Batch, Line, Source};
 use crate::scheduling::step_aside;
 use crate::{Error, ErrorKind, Status};
 
@@ -43,6 +43,8 @@ pub(super) struct Session<'a> {
     supervisor: &'a Supervisor,
     subscription: Subscription,
     began: Instant,
+    /// False if the queue is known to have been empty just before.
+    had_messages: bool,
     line: Arc<Line>,
     jobs: TaskTracker,
     /// Set by each delivery, and cleared by the watchdog.
@@ -55,6 +57,12 @@ impl<'a> Session<'a> {
     pub(super) async fn open(supervisor: &'a Supervisor) -> Result<Self, Error> {
         let queue = &supervisor.pipeline.queue;
         let connection = supervisor.prepare().await?;
+        // Handlers wait for the aside queue's redeliveries, so it is worth asking if there are any.
+        let had_messages = supervisor.source == Source::WorkQueue || {
+            let mut declarer = Declarer::new(connection.clone());
+            let found = declarer.find_queue(supervisor.queue_name()).await?;
+            found.message_count() > 0
+        };
         let began = Instant::now();
         let subscription =
             Subscription::open(connection, supervisor.queue_name(), supervisor.prefetch).await?;
@@ -87,10 +95,11 @@ impl<'a> Session<'a> {
             supervisor,
             subscription,
             began,
+            had_messages,
         })
     }
 
-    /// `Ok` once it has drained, for a shutdown or a pause. For a pause, it first fills `narrow`.
+    /// `Ok` once it has drained, for a shutdown, a pause or to stand by. For a pause, it first fills `narrow`.
     pub(super) async fn run(mut self, narrow: &mut Option<Subscription>) -> Result<(), Error> {
         let result = self.consume_and_drain(narrow).await;
         // Handlers that outlive their channel are still waited for at shutdown.
@@ -129,37 +138,31 @@ impl<'a> Session<'a> {
         let supervisor = self.supervisor;
         let (connection, delivered) =
             (self.subscription.connection.clone(), self.delivered.clone());
+        let reads_aside_queue = supervisor.source == Source::AsideQueue;
+        let had_messages = self.had_messages;
         let started = async {
-            if !supervisor.pipeline.queue.abilities().counts_deliveries {
+            let may_delete = !supervisor.pipeline.queue.abilities().counts_deliveries;
+            if (may_delete || reads_aside_queue) && had_messages {
                 sleep(FIRST_DELIVERIES).await;
             }
             supervisor.has_started();
             std::future::pending().await
         };
-        let paused = async {
-            match supervisor.outage() {
-                Some(outage) => outage.paused().await,
-                None => std::future::pending().await,
-            }
-        };
-        tokio::select! {
+        let pausing = tokio::select! {
             biased;
-            () = supervisor.line.shutdown.cancelled() => {}
-            () = paused => {}
-            () = started => {}
+            () = supervisor.line.shutdown.cancelled() => false,
+            () = supervisor.paused() => true,
+            () = supervisor.activity.until_active(false), if reads_aside_queue => false,
+            never = started => never,
             ended = self.dispatch_all() => return Err(ended),
             error = connection.lost() => return Err(error),
             Err(error) = watchdog(&connection, supervisor.queue_name(), &delivered) => return Err(error),
-        }
+        };
         supervisor.has_started();
-        let shutting_down = supervisor.line.shutdown.is_cancelled();
-        supervisor.set(if shutting_down {
-            Status::Draining
-        } else {
-            Status::Paused
-        });
-
-        if !shutting_down {
+        if supervisor.line.shutdown.is_cancelled() {
+            supervisor.set(Status::Draining);
+        } else if pausing {
+            supervisor.set(Status::Paused);
             *narrow = Some(supervisor.subscribe_narrowly().await?);
         }
 
@@ -214,11 +217,19 @@ impl<'a> Session<'a> {
     }
 
     fn dispatch(&self, delivery: Delivery) {
-        if !self.delivered.swap(true, Ordering::Relaxed) && !delivery.redelivered {
-            self.supervisor.has_started();
+        let supervisor = self.supervisor;
+        if !self.delivered.swap(true, Ordering::Relaxed) {
+            if supervisor.source == Source::WorkQueue {
+                supervisor
+                    .activity
+                    .work_queue_delivered(&supervisor.pipeline);
+            }
+            if !delivery.redelivered {
+                supervisor.has_started();
+            }
         }
-        let pipeline = self.supervisor.pipeline.clone();
-        let (job, pass) = self.supervisor.admit(delivery, &self.line);
+        let pipeline = supervisor.pipeline.clone();
+        let (job, pass) = supervisor.admit(delivery, &self.line);
         // A broken service reaches the supervisor through `Pipeline::broken`.
         self.jobs
             .spawn(async move { drop(pipeline.process(job, pass).await) }.in_current_span());

@@ -4,29 +4,29 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use lapin::message::Delivery;
-use tokio::sync::{Semaphore, SetOnce};
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::TaskTracker;
-use tracing::warn;
 
+use super::aside::Activity;
 use super::session::Session;
 use super::subscription::Subscription;
 use crate::amqp::{Connection, pause_after};
 use crate::health::HealthSender;
 use crate::managed::{Access, ManagedQueue, Trouble};
 use crate::pipeline::{Gate, Hold, Inner, Job, Line, Outage, Pass, Pipeline, Source};
-use crate::{Consumer, Error, Status, lock};
+use crate::{Consumer, Error, ErrorKind, Status, lock};
 
 /// A session that ends sooner than this doesn't reset the pause between tries.
 const STEADY: Duration = Duration::from_secs(2);
 /// The longest that one consumer's start holds up the others' handlers.
-const START_PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const START_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A consumer with an aside queue has two, which share its handlers. The one on the work queue then
 /// never pauses, and sets aside what arrives during an outage. The other pauses and probes.
 pub(super) struct Supervisor {
     /// `WorkQueue` or `AsideQueue`.
-    source: Source,
+    pub(super) source: Source,
     pub(super) pipeline: Arc<Pipeline>,
     /// The worker's signals. It serves the deliveries that are fetched one by one.
     pub(super) line: Arc<Line>,
@@ -38,8 +38,7 @@ pub(super) struct Supervisor {
     pub(super) trouble: Trouble,
     /// Keeps the worker's other consumers from crashing before this one has seen its redeliveries.
     starting: Mutex<Option<Hold>>,
-    /// Set once the aside queue has been provided or refused.
-    aside_queue_settled: SetOnce<()>,
+    pub(super) activity: Arc<Activity>,
     health: HealthSender,
 }
 
@@ -71,7 +70,7 @@ impl Supervisor {
             door: Arc::default(),
             source: Source::WorkQueue,
             jobs: TaskTracker::new(),
-            aside_queue_settled: SetOnce::new(),
+            activity: Arc::default(),
             line,
             prefetch,
             health,
@@ -101,6 +100,14 @@ impl Supervisor {
         self.pipeline.outage.as_ref().filter(|_| pauses)
     }
 
+    /// Waits until there is such an outage.
+    pub(super) async fn paused(&self) {
+        match self.outage() {
+            Some(outage) => outage.paused().await,
+            None => std::future::pending().await,
+        }
+    }
+
     pub(super) fn admit(&self, delivery: Delivery, line: &Arc<Line>) -> (Job, Option<Pass>) {
         let job = self.pipeline.admit(delivery, self.source, line);
         let pass = match self.source {
@@ -115,25 +122,11 @@ impl Supervisor {
     pub(super) async fn prepare(&self) -> Result<Arc<Connection>, Error> {
         let queue = &self.pipeline.queue;
         if self.source == Source::AsideQueue {
-            queue.provide_aside_queue().await?;
             return queue.control.connection().await;
         }
         let connection = queue.ensure().await?;
         if queue.abilities().counts_deliveries {
             return Ok(connection);
-        }
-        if queue.may_drop_messages() && !self.aside_queue_settled.initialized() {
-            match queue.provide_aside_queue().await {
-                Err(error) if error.is_transient() => return Err(error),
-                Err(error) => warn!(
-                    queue = queue.name(),
-                    error = error.message(),
-                    "with no aside queue, a shutdown or a pause leaves messages in the work queue, where \
-                     a TTL or a length limit can drop them; `Topology::definitions` has that queue"
-                ),
-                Ok(()) => {}
-            }
-            let _ = self.aside_queue_settled.set(());
         }
         // Such a queue may delete a message at its delivery limit, so a redelivery must be movable
         // at once: on a flapping link, there may never be time to connect first.
@@ -143,7 +136,10 @@ impl Supervisor {
 
     /// Any redeliveries that were waiting at the start have now been admitted.
     pub(super) fn has_started(&self) {
-        lock(&self.starting).take();
+        match self.source {
+            Source::WorkQueue => drop(lock(&self.starting).take()),
+            _ => self.activity.aside_queue_started(),
+        }
     }
 
     /// Runs until the worker shuts down. A fault that waiting cannot mend shuts it down.
@@ -181,7 +177,7 @@ impl Supervisor {
         pipeline.broken.get().cloned().map_or(Ok(()), Err)
     }
 
-    async fn consume(&self) -> Result<(), Error> {
+    pub(super) async fn consume(&self) -> Result<(), Error> {
         let mut narrow = None;
         let result = self.keep_consuming(&mut narrow).await;
         self.line.shutdown.cancel();
@@ -192,13 +188,8 @@ impl Supervisor {
         result
     }
 
-    async fn consume_aside_queue(&self) {
-        let settled = self.aside_queue_settled.wait();
-        let settled = self.line.shutdown.run_until_cancelled(settled).await;
-        if settled.is_none() || !self.pipeline.queue.has_aside_queue() {
-            return;
-        }
-        let second = Self {
+    pub(super) fn for_aside_queue(&self) -> Self {
+        Self {
             source: Source::AsideQueue,
             pipeline: self.pipeline.clone(),
             line: self.line.clone(),
@@ -207,12 +198,10 @@ impl Supervisor {
             prefetch: self.prefetch,
             jobs: self.jobs.clone(),
             trouble: Trouble::new(self.queue_name(), "the aside queue can be read again"),
-            starting: Some(self.pipeline.gate.barrier.hold()).into(),
-            aside_queue_settled: SetOnce::new(),
+            starting: Mutex::default(),
+            activity: self.activity.clone(),
             health: self.health.clone(),
-        };
-        // It fails only at start-up, which is over.
-        let _ = Box::pin(second.consume()).await;
+        }
     }
 
     /// `narrow` is the subscription that lasts through a pause.
@@ -224,6 +213,14 @@ impl Supervisor {
             if let Some(outage) = self.outage().filter(|outage| outage.is_paused()) {
                 self.wait_out(outage, narrow).await;
             }
+            if self.source == Source::AsideQueue {
+                tokio::select! {
+                    biased;
+                    () = shutdown.cancelled() => return Ok(()),
+                    () = self.activity.until_active(true) => {}
+                    () = self.paused() => continue,
+                }
+            }
             let error = match shutdown
                 .run_until_cancelled(Box::pin(Session::open(self)))
                 .await
@@ -232,6 +229,9 @@ impl Supervisor {
                 Some(Err(error)) if !has_consumed && !error.is_transient() => return Err(error),
                 Some(Err(error)) => {
                     self.has_started();
+                    if self.source == Source::AsideQueue && error.kind() == ErrorKind::NotFound {
+                        self.pipeline.queue.request_repair();
+                    }
                     self.pipeline.queue.control.renew_after(&error).await;
                     error
                 }
@@ -246,6 +246,9 @@ impl Supervisor {
                     let Err(error) = session.run(narrow).await else {
                         continue;
                     };
+                    if self.source == Source::WorkQueue {
+                        self.activity.work_queue_lost();
+                    }
                     // The broker was there a moment ago, so even a flapping link waits under a second.
                     failures = if began.elapsed() > STEADY {
                         0

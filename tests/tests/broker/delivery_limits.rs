@@ -9,6 +9,7 @@ async fn all_that_is_left(scene: &Scene) -> Vec<String> {
     let mut bodies = Vec::new();
     for queue in [
         scene.queue.clone(),
+        scene.name("wait.aside"),
         scene.name("suspects"),
         scene.name("parked"),
     ] {

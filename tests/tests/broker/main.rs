@@ -24,6 +24,7 @@ mod outages;
 mod publishing;
 mod rejected;
 mod repair;
+mod returning;
 mod routing_policies;
 mod shutdown;
 mod slow_broker;

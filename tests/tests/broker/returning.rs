@@ -1,0 +1,282 @@
+//! Retries that fall due together, on someone else's queue that drops what it has no room for.
+
+use dlx_retry_tests::hosts::start_loop;
+use tower::{Layer, service_fn};
+
+use crate::prelude::*;
+
+/// Fails each first attempt, and lets later ones succeed once it is open.
+#[derive(Clone)]
+struct Gateway {
+    open: Arc<Semaphore>,
+    calls: Calls,
+    handled: Calls,
+}
+
+impl Gateway {
+    fn closed() -> Self {
+        Self {
+            open: Arc::new(Semaphore::new(0)),
+            calls: Calls::default(),
+            handled: Calls::default(),
+        }
+    }
+
+    fn open(&self) {
+        self.open.close();
+    }
+
+    async fn run(&self, host: Host, scene: &Scene, queue: &Queue, delay: &str) -> Hosted {
+        let gateway = self.clone();
+        let handler = move |message: Message| {
+            let gateway = gateway.clone();
+            async move {
+                ensure!(message.attempt().number() > 1, "declined");
+                let _ = gateway.open.acquire().await;
+                gateway.handled.note(&message);
+                Ok(())
+            }
+        };
+        let url = scene.broker.url();
+        (host.run(url, queue.clone(), policy(delay), 4, &self.calls, handler)).await
+    }
+
+    /// One at a time, so that the publisher itself never overruns the queue.
+    async fn fail(&self, scene: &Scene, count: usize) -> Vec<String> {
+        let bodies = Vec::from_iter((0..count).map(|number| format!("order {number}")));
+        for body in &bodies {
+            scene.publish(body).await;
+            until_true("a first attempt", || self.calls.of(body).count() > 0).await;
+        }
+        bodies
+    }
+
+    async fn handles_once_each(&self, bodies: Vec<String>, scene: &Scene, hosted: Hosted) {
+        self.open();
+        self.handled.reach(bodies.len()).await;
+        hosted.stop().await;
+        assert_eq!(sorted(self.handled.bodies()), sorted(bodies));
+        for message in self.handled.messages() {
+            let route = (message.exchange(), message.routing_key());
+            assert_eq!(
+                (route, message.attempt().number()),
+                (("", scene.queue.as_str()), 2)
+            );
+        }
+        for queue in [&scene.queue, &scene.name("wait.aside")] {
+            assert_eq!(scene.depth(queue).await, 0);
+        }
+    }
+}
+
+/// Puts a message in a holding queue, as a worker does after its first attempt.
+async fn hold(scene: &Scene, holding: &str, body: &str) {
+    let noted = with_headers([
+        ("dlx-retry-attempts", AMQPValue::LongLongInt(1)),
+        ("dlx-retry-original-exchange", text("")),
+        ("dlx-retry-original-routing-key", text(&scene.queue)),
+    ]);
+    let (moves, holding) = (scene.name("move"), scene.name(holding));
+    (scene.publish_to(&moves, &holding, body.as_bytes(), noted)).await;
+}
+
+const LIMITS: [(&str, &str, i32); 3] = [
+    ("classic", "x-max-length", 2),
+    ("quorum", "x-max-length", 2),
+    ("classic", "x-max-length-bytes", 20),
+];
+
+#[tokio::test]
+async fn retries_that_fall_due_while_every_handler_is_busy_wait_for_room() {
+    Host::each(async |host| {
+        for (kind, name, limit) in LIMITS {
+            let (scene, gateway) = (Scene::new().await, Gateway::closed());
+            let queue = scene.adopted(kind, [(name, limit.into())]).await;
+            let failing = gateway.run(host, &scene, &queue, "1s").await;
+            // Straight into the holding queue: a retry that ran would block the first attempts.
+            let bodies = Vec::from_iter((0..40).map(|number| format!("order {number}")));
+            for body in &bodies {
+                hold(&scene, "retry.1.1s.aside", body).await;
+            }
+            gateway.calls.reach(4).await;
+            scene.reach_depth(&scene.name("retry.1.1s.aside"), 0).await;
+            gateway.handles_once_each(bodies, &scene, failing).await;
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn retries_that_fall_due_between_two_deploys_outlast_a_limit_or_a_ttl() {
+    Host::each(async |host| {
+        for definition in [json!({ "max-length": 2 }), json!({ "message-ttl": 3000 })] {
+            let (scene, gateway) = (Scene::new().await, Gateway::closed());
+            let queue = scene.adopted("classic", []).await;
+            scene.set_policy(&scene.queue, definition.clone()).await;
+            gateway.open();
+            let first = gateway.run(host, &scene, &queue, "3s").await;
+            let bodies = gateway.fail(&scene, 30).await;
+            first.stop().await;
+            scene.reach_depth(&scene.name("retry.1.3s.aside"), 0).await;
+            if definition.get("message-ttl").is_some() {
+                scene.publish("expires").await;
+                scene.reach_depth(&scene.queue, 0).await;
+            }
+            let second = gateway.run(host, &scene, &queue, "3s").await;
+            gateway.handles_once_each(bodies, &scene, second).await;
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_worker_that_stands_by_runs_no_retry_until_it_takes_over() {
+    for kind in ["classic", "quorum"] {
+        let scene = Scene::new().await;
+        let single = [("x-single-active-consumer", true.into())];
+        let queue = scene.adopted(kind, single).await;
+        let [active, standby] = [Gateway::closed(), Gateway::closed()];
+        active.open();
+        let first = active.run(Host::Worker, &scene, &queue, "20ms").await;
+        let second = standby.run(Host::Worker, &scene, &queue, "20ms").await;
+        active.fail(&scene, 20).await;
+        active.handled.reach(20).await;
+        assert_eq!(standby.calls.count(), 0);
+
+        // No new message comes to show the standby that it has taken over.
+        first.stop().await;
+        hold(&scene, "retry.1.20ms.aside", "late").await;
+        (standby.handles_once_each(vec!["late".into()], &scene, second)).await;
+    }
+}
+
+#[tokio::test]
+async fn what_other_settings_left_aside_is_retried_and_parked_after_a_rollback() {
+    Host::each(async |host| {
+        let (scene, calls) = (Scene::new().await, Calls::default());
+        let (url, ours) = (scene.broker.url(), Queue::new(&scene.queue));
+        let start = async |queue| host.start(url, queue, policy("1s,20ms"), &calls).await;
+        start(ours.clone()).await.unwrap().stop().await;
+        assert!(scene.inspect(&scene.name("wait.aside")).await.is_none());
+
+        let other = start(ours.clone().max_length(1000)).await.unwrap();
+        scene.publish("bad").await;
+        calls.reach(1).await;
+        other.stop().await;
+
+        let rolled_back = start(ours).await.unwrap();
+        assert_eq!(note(&scene.parked().await, "attempts"), "3");
+        rolled_back.stop().await;
+        assert_eq!(calls.attempts(), [1, 2, 3]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_running_worker_finds_an_aside_queue_that_another_has_added() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let worker = scene.worker().repair_interval(ms(100));
+    let worker = Running::ready(worker.consume(calls.failing(&scene.queue, quick()))).await;
+    let existing = Queue::existing(&scene.queue);
+    drop(DeadLetterLayer::declare(scene.broker.url(), existing, quick()).await);
+    let (moves, aside) = (scene.name("move"), scene.name("wait.aside"));
+    (scene.publish_to(&moves, &aside, b"bad", BasicProperties::default())).await;
+    assert_eq!(note(&scene.parked().await, "attempts"), "4");
+    scene.finish(worker).await;
+}
+
+#[tokio::test]
+async fn the_layer_returns_retries_behind_a_backlog_that_never_clears() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let queue = scene.adopted("classic", []).await;
+    let layer = DeadLetterLayer::declare(scene.broker.url(), queue, quick());
+    let (noted, channel, name) = (calls.clone(), scene.channel.clone(), scene.queue.clone());
+    // Each good message puts another in the queue before it leaves.
+    let service = layer
+        .await
+        .unwrap()
+        .layer(service_fn(move |message: Message| {
+            let (noted, channel, name) = (noted.clone(), channel.clone(), name.clone());
+            async move {
+                if message.body() == "bad" {
+                    noted.note(&message);
+                    bail!("declined");
+                }
+                let (options, properties) = Default::default();
+                (channel.basic_publish("".into(), name.into(), options, b"good", properties))
+                    .await?;
+                Ok(())
+            }
+        }));
+    scene.publish_many("good", 50).await;
+    scene.publish("bad").await;
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    let run = start_loop(scene.broker.url(), scene.queue.clone(), 1, service, stopped).await;
+    assert_eq!(scene.parked().await.data, b"bad");
+    drop(stop);
+    run.await.unwrap().unwrap();
+    assert_eq!(calls.attempts(), [1, 2, 3, 4]);
+}
+
+#[tokio::test]
+async fn retries_go_straight_back_if_the_aside_queues_name_is_taken() {
+    Host::each(async |host| {
+        let (scene, calls) = (Scene::new().await, Calls::default());
+        let queue = scene.adopted("classic", []).await;
+        let theirs = scene.listener("wait.aside", "", "").await;
+        (scene.publish_to("", &theirs, b"theirs", BasicProperties::default())).await;
+        let hosted = host.start(scene.broker.url(), queue, quick(), &calls).await;
+        scene.publish("bad").await;
+        scene.parked().await;
+        hosted.unwrap().stop().await;
+        assert_eq!(calls.bodies(), ["bad"; 4]);
+        assert_eq!(scene.depth(&theirs).await, 1);
+    })
+    .await;
+}
+
+/// Only handling them may clear the alarm, and no publisher can send a message to start that off.
+#[tokio::test]
+async fn retries_that_are_due_run_during_an_alarm() {
+    let mut scene = Scene::on(Broker::start().await.unwrap()).await;
+    let mut waiting = Vec::new();
+    for host in Host::BOTH {
+        scene.queue = scene.name(&format!("{host:?}"));
+        let gateway = Gateway::closed();
+        let queue = scene.adopted("classic", []).await;
+        gateway.open();
+        let first = gateway.run(host, &scene, &queue, "2s").await;
+        let bodies = gateway.fail(&scene, 10).await;
+        first.stop().await;
+        scene.reach_depth(&scene.name("retry.1.2s.aside"), 0).await;
+        waiting.push((host, gateway, queue, bodies));
+    }
+    let raise = ["set_disk_free_limit", "1000000GB"];
+    scene.broker.ctl(&raise).await.unwrap();
+    for (host, gateway, queue, bodies) in waiting {
+        let _second = gateway.run(host, &scene, &queue, "2s").await;
+        gateway.handled.reach(bodies.len()).await;
+        assert_eq!(sorted(gateway.handled.bodies()), sorted(bodies));
+    }
+}
+
+#[tokio::test]
+async fn an_account_that_declares_nothing_uses_the_aside_queue_if_it_was_imported() {
+    for (imported, holding) in [(true, "retry.1.1h.aside"), (false, "retry.1.1h")] {
+        let (scene, calls) = (Scene::new().await, Calls::default());
+        let queue = scene.adopted("classic", []).await;
+        let topology = Topology::new(queue.clone(), &policy("1h")).unwrap();
+        scene.import(topology).await;
+        if !imported {
+            scene.delete_queue(&scene.name("wait.aside")).await;
+        }
+        let write = format!(r"^{}\.move$", scene.queue);
+        let read = format!(r"^{}(\..*)?$", scene.queue);
+        let url = (scene.account(&scene.queue, "secret", ["", &write, &read])).await;
+        let worker = Worker::new(url).without_declaring();
+        let worker = Running::ready(worker.consume(calls.failing(queue, policy("1h")))).await;
+        scene.publish("bad").await;
+        scene.reach_depth(&scene.name(holding), 1).await;
+        scene.finish(worker).await;
+    }
+}
