@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{self, Poll, ready};
 
 use futures_util::FutureExt;
@@ -21,8 +20,7 @@ use crate::context::Context;
 use crate::health::{Health, HealthSender, Status};
 use crate::managed::{Access, ManagedQueue};
 use crate::pipeline::{
-    Deliveries, Gate, Line, ParkedHook, Pass, Pipeline, Returner, Settings, Source, erase,
-    parked_hook,
+    Calls, Gate, Line, ParkedHook, Pass, Pipeline, Returner, Settings, Source, erase, parked_hook,
 };
 use crate::{Address, Cause, Error, ErrorKind, HandlerResult, Message, Outcome, Policy, Queue};
 
@@ -185,39 +183,11 @@ where
 
 /// Runs until the line stops.
 async fn return_from_aside_queue(pipeline: &Pipeline, line: &Arc<Line>, calls: &Calls) {
-    let mut returner = Returner::new(pipeline, line);
+    let mut returner = Returner::new(pipeline, line, calls);
     let found = pipeline.queue.aside_queue_found();
     line.stop.run_until_cancelled(found).await;
     while !line.stop.is_cancelled() {
-        Box::pin(returner.round(|| calls.deliveries())).await;
-    }
-}
-
-/// Counts a service's calls, which shows how much room the user's loop has.
-#[derive(Default)]
-struct Calls {
-    all: AtomicUsize,
-    running: AtomicUsize,
-    most_running: AtomicUsize,
-}
-
-impl Calls {
-    fn begin(&self) {
-        let running = self.running.fetch_add(1, Relaxed) + 1;
-        self.most_running.fetch_max(running, Relaxed);
-        self.all.fetch_add(1, Relaxed);
-    }
-
-    fn end(&self) {
-        self.running.fetch_sub(1, Relaxed);
-    }
-
-    fn deliveries(&self) -> Deliveries {
-        Deliveries {
-            arrived: self.all.load(Relaxed),
-            unsettled: self.running.load(Relaxed),
-            most_unsettled: self.most_running.load(Relaxed),
-        }
+        Box::pin(returner.round()).await;
     }
 }
 
@@ -284,14 +254,17 @@ impl Service<Delivery> for DeadLetter {
 
     fn call(&mut self, delivery: Delivery) -> Self::Future {
         let shared = self.shared.clone();
+        let queue = &shared.pipeline.queue;
+        if queue.has_aside_queue() {
+            shared.calls.begin(&delivery, &queue.topology.names);
+        }
         let job = shared
             .pipeline
             .admit(delivery, Source::WorkQueue, &shared.line);
         let pass = self.ticket.take().map(Pass::Ticket);
-        shared.calls.begin();
         let processed = async move {
             let outcome = shared.pipeline.process(job, pass).await;
-            shared.calls.end();
+            shared.calls.end().await;
             outcome
         };
         self.shared

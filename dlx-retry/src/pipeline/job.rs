@@ -32,6 +32,8 @@ pub(crate) enum Source {
     AsideQueue,
     /// Taken from the aside queue, to be moved to the work queue.
     Returning,
+    /// Taken from the work queue, where it might expire, to be moved to the aside queue.
+    TakenBack,
     Suspects,
     Forward,
 }

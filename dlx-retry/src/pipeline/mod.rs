@@ -2,6 +2,7 @@
 
 mod attempt;
 mod barrier;
+mod calls;
 mod fetcher;
 mod job;
 mod mover;
@@ -33,6 +34,7 @@ use tracing::{Instrument, Span, debug, warn};
 pub(crate) use self::attempt::Fault;
 use self::attempt::{Ending, panicked, unready};
 pub(crate) use self::barrier::Hold;
+pub(crate) use self::calls::Calls;
 pub(crate) use self::fetcher::Fetcher;
 pub(crate) use self::job::{Batch, Job, Line, Settlement, Source};
 pub(crate) use self::outage::Outage;
@@ -40,7 +42,6 @@ use self::pardons::Pardons;
 use self::pass::Turn;
 pub(crate) use self::pass::{Gate, Pass};
 pub(crate) use self::returner::Returner;
-pub(crate) use self::room::Deliveries;
 use self::sending::Moves;
 use self::timeout::{AttemptTimeout, SLOW};
 use crate::amqp::Sender;
@@ -217,9 +218,10 @@ impl Pipeline {
                 job.hold = Some(self.gate.barrier.hold()).into();
                 job.near_limit = near_limit;
             }
-            let set_aside = source == Source::WorkQueue && self.queue.has_aside_queue();
+            let may_drop = source == Source::WorkQueue && self.queue.has_aside_queue();
+            let set_aside = source == Source::TakenBack || (may_drop && self.is_paused());
             match triage {
-                None if set_aside && self.is_paused() => Some(self.case(&job).set_aside()),
+                None if set_aside => Some(self.case(&job).set_aside()),
                 None if source == Source::Returning => Some(self.case(&job).return_from_aside()),
                 triage => triage,
             }

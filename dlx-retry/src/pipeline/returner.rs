@@ -9,10 +9,10 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep_until};
 
-use super::room::{Deliveries, Room};
+use super::room::{Room, Step};
 use super::side_queues::Pace;
-use super::{Fetcher, Line, Pipeline, Source};
-use crate::Error;
+use super::{Calls, Fetcher, Line, Pass, Pipeline, Source};
+use crate::{Error, ErrorKind};
 
 /// Between looks while messages wait for room.
 const BUSY_PAUSE: Duration = Duration::from_millis(20);
@@ -21,21 +21,26 @@ const IDLE_PAUSE: Duration = Duration::from_millis(250);
 
 pub(crate) struct Returner<'a> {
     pipeline: &'a Pipeline,
+    calls: &'a Calls,
     fetcher: Fetcher<'a>,
     room: Room,
     pace: Pace,
+    /// Unknown until it is tried. A quorum queue with a single active consumer doesn't let us.
+    can_take_back: Option<bool>,
     /// Whether to leave the aside queue alone while it has a consumer.
     defers_to_consumers: bool,
 }
 
 impl<'a> Returner<'a> {
-    pub(crate) fn new(pipeline: &'a Pipeline, line: &'a Arc<Line>) -> Self {
+    pub(crate) fn new(pipeline: &'a Pipeline, line: &'a Arc<Line>, calls: &'a Calls) -> Self {
         Self {
             fetcher: Fetcher::new(pipeline, line),
             room: Room::default(),
             pace: Pace::new(pipeline.queue.name(), "the aside queue can be read again"),
+            can_take_back: None,
             defers_to_consumers: false,
             pipeline,
+            calls,
         }
     }
 
@@ -47,8 +52,8 @@ impl<'a> Returner<'a> {
     }
 
     /// Returns what there is room for, and waits until it is time to do so again.
-    pub(crate) async fn round(&mut self, deliveries: impl Fn() -> Deliveries) {
-        let returned = self.return_some(deliveries).await;
+    pub(crate) async fn round(&mut self) {
+        let returned = self.return_some().await;
         let next = Instant::now() + *returned.as_ref().unwrap_or(&IDLE_PAUSE);
         self.pipeline.keep_pace(&mut self.pace, returned.map(drop));
         if next.max(self.pace.next) > Instant::now() {
@@ -58,36 +63,98 @@ impl<'a> Returner<'a> {
     }
 
     /// Gives the pause before the next round.
-    async fn return_some(
-        &mut self,
-        deliveries: impl Fn() -> Deliveries,
-    ) -> Result<Duration, Error> {
-        let pipeline = self.pipeline;
-        let topology = &pipeline.queue.topology;
+    async fn return_some(&mut self) -> Result<Duration, Error> {
+        let topology = &self.pipeline.queue.topology;
+        let earlier = self.calls.deliveries();
         let aside = self.fetcher.counts(&topology.names.aside).await?;
-        if aside.ready == 0 || (self.defers_to_consumers && aside.consumers > 0) {
-            self.room.nothing_waits(deliveries());
+        let nothing_waits = aside.ready == 0 || (self.defers_to_consumers && aside.consumers > 0);
+        if nothing_waits && !self.room.copies_may_wait() {
+            self.room.start_over(earlier);
             let shortest = topology.schedule.steps().map(|step| step.delay).min();
             return Ok((shortest.unwrap_or_default() / 20).clamp(BUSY_PAUSE, IDLE_PAUSE));
         }
         let work = self.fetcher.counts(&topology.names.work).await?;
-        if work.consumers == 0 {
-            return Ok(IDLE_PAUSE);
+        if work.ready > 0 {
+            self.calls.loop_is_full();
         }
-        let before = deliveries();
-        let allowance = self.room.allowance(work.ready, before, Instant::now());
-        let mut moves = Vec::new();
-        while moves.len() < allowance.min(aside.ready as usize)
-            && let Some(got) = self.fetcher.get(&topology.names.aside).await?
+        let before = self.calls.deliveries().without_acks_since(earlier);
+        let step = self.room.next(work.ready as usize, before, Instant::now());
+        let count = match step {
+            Step::TakeBack { copies, among } => {
+                self.take_back(copies, among).await?;
+                return Ok(IDLE_PAUSE);
+            }
+            Step::Wait => return Ok(BUSY_PAUSE),
+            _ if nothing_waits => return Ok(BUSY_PAUSE),
+            _ if work.consumers == 0 => return Ok(IDLE_PAUSE),
+            Step::Run => {
+                self.room.start_over(before);
+                self.run_one(before.most_unsettled <= 1).await?;
+                return Ok(Duration::ZERO);
+            }
+            Step::Try => {
+                if self.can_take_back.is_none() {
+                    self.take_back(1, 1).await?;
+                }
+                usize::from(self.can_take_back == Some(true))
+            }
+            Step::Send(count) => count.min(aside.ready as usize),
+        };
+        let sent = self.send(count).await?;
+        if sent == 0 {
+            return Ok(BUSY_PAUSE);
+        }
+        self.room.sent(step, sent, before, Instant::now());
+        Ok(Duration::ZERO)
+    }
+
+    /// Gives how many there were.
+    async fn send(&mut self, count: usize) -> Result<usize, Error> {
+        let (pipeline, mut moves) = (self.pipeline, Vec::new());
+        let aside = &pipeline.queue.topology.names.aside;
+        while moves.len() < count
+            && let Some(got) = self.fetcher.get(aside).await?
         {
             let job = pipeline.admit(got, Source::Returning, self.fetcher.line);
             moves.push(pipeline.process(job, None));
         }
-        if moves.is_empty() {
-            return Ok(BUSY_PAUSE);
+        Ok(join_all(moves).await.len())
+    }
+
+    /// `alone` is for a loop that may count on one handler running at a time.
+    async fn run_one(&mut self, alone: bool) -> Result<(), Error> {
+        let (pipeline, _open) = (self.pipeline, self.calls.keep_one_open());
+        let pass = match alone {
+            true => Some(Pass::Alone(pipeline.gate.lock.clone().write_owned().await)),
+            false => None,
+        };
+        let aside = &pipeline.queue.topology.names.aside;
+        if let Some(got) = self.fetcher.get(aside).await? {
+            let job = pipeline.admit(got, Source::AsideQueue, self.fetcher.line);
+            pipeline.process(job, pass).await?;
         }
-        let sent = join_all(moves).await.len();
-        self.room.sent(sent, before, Instant::now());
-        Ok(Duration::ZERO)
+        Ok(())
+    }
+
+    /// Messages ahead of the copies are set aside too, since a requeue could drop them.
+    async fn take_back(&mut self, mut copies: usize, among: usize) -> Result<(), Error> {
+        let (pipeline, mut moves) = (self.pipeline, Vec::new());
+        let names = &pipeline.queue.topology.names;
+        while copies > 0 && moves.len() < among && self.can_take_back != Some(false) {
+            let got = match self.fetcher.get(&names.work).await {
+                Err(error) if !error.is_transient() && error.kind() != ErrorKind::NotFound => {
+                    self.can_take_back = Some(false);
+                    break;
+                }
+                got => got?,
+            };
+            self.can_take_back = Some(true);
+            let Some(got) = got else { break };
+            copies -= usize::from(got.exchange.as_str() == names.moves);
+            let job = pipeline.admit(got, Source::TakenBack, self.fetcher.line);
+            moves.push(pipeline.process(job, None));
+        }
+        join_all(moves).await;
+        Ok(())
     }
 }

@@ -9,70 +9,135 @@ use tokio::time::Instant;
 
 /// The most that are sent between two looks at the work queue.
 const BATCH: usize = 64;
-/// Behind a backlog that never clears, one is sent for this many deliveries, so that retries do end.
-const DELIVERIES_PER_RETURN: usize = 16;
-/// A copy that hasn't been delivered to us by now has gone to another consumer.
+/// Behind a backlog that never clears, one is run for this many deliveries, so that retries do end.
+const DELIVERIES_PER_RUN: usize = 16;
+/// A copy that is still in the work queue by now has found every consumer full.
+const STRANDED: Duration = Duration::from_millis(20);
+/// A copy that hasn't been delivered to us by now has gone to another consumer, or has expired.
 const TRANSIT: Duration = Duration::from_millis(250);
-/// How long we send only what we have room for, once a copy may have expired.
+/// How long we send only what we have room for, after a copy that didn't fit.
 const CAUTION: Duration = Duration::from_secs(30);
 
 /// The deliveries that the user's loop has given us.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Deliveries {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Deliveries {
     /// All of them so far. It wraps.
-    pub(crate) arrived: usize,
-    pub(crate) unsettled: usize,
+    pub(super) arrived: usize,
+    /// Those of them that a move put in the work queue. It wraps.
+    pub(super) copies: usize,
+    pub(super) unsettled: usize,
     /// The loop's prefetch is at least this.
-    pub(crate) most_unsettled: usize,
+    pub(super) most_unsettled: usize,
+}
+
+impl Deliveries {
+    /// As if nothing had been settled since `earlier`: the broker may not have read those acks yet.
+    pub(super) fn without_acks_since(self, earlier: Self) -> Self {
+        let unsettled = earlier.unsettled + self.arrived.wrapping_sub(earlier.arrived);
+        Self { unsettled, ..self }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    Wait,
+    /// Move this many to the work queue.
+    Send(usize),
+    /// Move one more than is known to fit, which is the only way to learn of more room.
+    Try,
+    /// Run one where it is, since it would have to wait behind a backlog.
+    Run,
+    /// Take our copies out of the work queue again. They are among its first messages, if there at all.
+    TakeBack {
+        copies: usize,
+        among: usize,
+    },
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Room {
-    /// `Deliveries::arrived` at the last send, or when nothing last waited.
-    arrived_before: usize,
-    last_send: Option<(Instant, usize)>,
-    /// `Deliveries::arrived` when the work queue was first seen not to be empty after a send.
-    waiting_since: Option<usize>,
+    /// As they were at the last send or run, or when nothing last waited.
+    before: Deliveries,
+    last_send: Option<Sent>,
     cautious_until: Option<Instant>,
 }
 
+#[derive(Debug)]
+struct Sent {
+    at: Instant,
+    count: usize,
+    was_a_try: bool,
+    /// The shortest that the work queue has been since.
+    shortest: usize,
+}
+
 impl Room {
-    /// For a work queue that has a consumer, and `ready` messages in it.
-    pub(super) fn allowance(&mut self, ready: u32, deliveries: Deliveries, now: Instant) -> usize {
-        let arrived = deliveries.arrived.wrapping_sub(self.arrived_before);
-        if ready > 0 {
-            if self.last_send.is_some() {
-                self.waiting_since.get_or_insert(deliveries.arrived);
+    /// Whether the work queue must be looked at even if nothing more is to be sent.
+    pub(super) fn copies_may_wait(&self) -> bool {
+        (self.last_send.as_ref()).is_some_and(|sent| sent.shortest > 0)
+    }
+
+    /// For a work queue with `ready` messages in it.
+    pub(super) fn next(&mut self, ready: usize, deliveries: Deliveries, now: Instant) -> Step {
+        let arrived = deliveries.arrived.wrapping_sub(self.before.arrived);
+        let mut in_transit = 0;
+        if let Some(sent) = &mut self.last_send {
+            let copies = deliveries.copies.wrapping_sub(self.before.copies);
+            in_transit = sent.count.saturating_sub(copies);
+            sent.shortest = sent.shortest.min(ready);
+            if in_transit == 0 {
+                self.last_send = None;
+            } else if sent.shortest > 0 {
+                if now < sent.at + STRANDED {
+                    return Step::Wait;
+                }
+                let (copies, among) = (in_transit, sent.shortest.min(2 * BATCH));
+                (self.last_send, self.cautious_until) = (None, Some(now + CAUTION));
+                return Step::TakeBack { copies, among };
+            } else if now >= sent.at + TRANSIT {
+                if sent.was_a_try {
+                    self.cautious_until = Some(now + CAUTION);
+                }
+                (self.last_send, in_transit) = (None, 0);
             }
-            return (arrived / DELIVERIES_PER_RETURN).min(BATCH);
         }
-        if self.waiting_since.take() == Some(deliveries.arrived) {
-            // What waited has gone, and not to us. Another consumer has it, or a TTL took it.
-            self.cautious_until = Some(now + CAUTION);
+        if ready > 0 {
+            return match arrived >= DELIVERIES_PER_RUN {
+                true => Step::Run,
+                false => Step::Wait,
+            };
         }
-        let in_transit = match self.last_send {
-            Some((at, count)) if now < at + TRANSIT => count.saturating_sub(arrived),
-            _ => 0,
-        };
-        let free = (deliveries.most_unsettled).saturating_sub(deliveries.unsettled + in_transit);
-        // Only by sending one more than is known to fit do we learn that there is more room.
-        let may_try = self.cautious_until.is_none_or(|until| now >= until);
-        free.max(usize::from(may_try)).min(BATCH)
+        let Deliveries {
+            unsettled,
+            most_unsettled,
+            ..
+        } = deliveries;
+        let may_try = in_transit == 0 && self.cautious_until.is_none_or(|until| now >= until);
+        match most_unsettled.saturating_sub(unsettled + in_transit) {
+            // Deliveries can fill the prefetch unseen, while the loop waits for the service to be
+            // ready. Only those that we have seen since are sure to have made room.
+            free @ 1.. => Step::Send(free.min(arrived + 1).min(BATCH)),
+            // An idle loop needn't wait for copies that other consumers have taken.
+            0 if unsettled == 0 && (most_unsettled > 0 || may_try) => Step::Send(1),
+            0 if may_try => Step::Try,
+            0 => Step::Wait,
+        }
     }
 
-    /// `before` is what `allowance` was given, and `now` is when the last copy was confirmed.
-    pub(super) fn sent(&mut self, count: usize, before: Deliveries, now: Instant) {
-        self.arrived_before = before.arrived;
-        self.last_send = Some((now, count));
+    /// `before` is what `next` was given, and `now` is when the last copy was confirmed.
+    pub(super) fn sent(&mut self, step: Step, count: usize, before: Deliveries, now: Instant) {
+        self.before = before;
+        self.last_send = Some(Sent {
+            at: now,
+            count,
+            was_a_try: step == Step::Try,
+            shortest: usize::MAX,
+        });
     }
 
-    /// Deliveries that arrive while nothing waits earn no allowance for later.
-    pub(super) fn nothing_waits(&mut self, deliveries: Deliveries) {
-        *self = Self {
-            arrived_before: deliveries.arrived,
-            cautious_until: self.cautious_until,
-            ..Self::default()
-        };
+    /// Makes the deliveries so far earn nothing for later.
+    pub(super) fn start_over(&mut self, deliveries: Deliveries) {
+        (self.before, self.last_send) = (deliveries, None);
     }
 }
 
@@ -80,49 +145,104 @@ impl Room {
 mod tests {
     use super::*;
 
+    /// All of them are copies.
     fn deliveries(arrived: usize, unsettled: usize, most_unsettled: usize) -> Deliveries {
         Deliveries {
             arrived,
+            copies: arrived,
             unsettled,
             most_unsettled,
         }
     }
 
+    fn after(step: Step, count: usize, before: Deliveries) -> (Room, Instant) {
+        let (mut room, now) = (Room::default(), Instant::now());
+        room.sent(step, count, before, now);
+        (room, now)
+    }
+
     #[test]
-    fn an_empty_queue_takes_what_the_loop_has_room_for_and_at_least_one() {
-        let allowance = |given| Room::default().allowance(0, given, Instant::now());
-        assert_eq!(allowance(deliveries(0, 0, 0)), 1);
-        assert_eq!(allowance(deliveries(99, 6, 16)), 10);
-        assert_eq!(allowance(deliveries(99, 16, 16)), 1);
-        assert_eq!(allowance(deliveries(99, 0, 1000)), BATCH);
+    fn an_empty_queue_takes_what_the_loop_has_room_for() {
+        let next = |given| Room::default().next(0, given, Instant::now());
+        assert_eq!(next(deliveries(0, 0, 0)), Step::Send(1));
+        assert_eq!(next(deliveries(99, 6, 16)), Step::Send(10));
+        assert_eq!(next(deliveries(99, 16, 16)), Step::Try);
+        assert_eq!(next(deliveries(99, 0, 1000)), Step::Send(BATCH));
+    }
+
+    #[test]
+    fn at_most_one_more_is_sent_than_has_arrived_since() {
+        let (mut room, now) = (Room::default(), Instant::now());
+        room.start_over(deliveries(100, 0, 16));
+        assert_eq!(room.next(0, deliveries(100, 0, 16), now), Step::Send(1));
+        assert_eq!(room.next(0, deliveries(103, 0, 16), now), Step::Send(4));
+    }
+
+    #[test]
+    fn a_late_ack_makes_no_room_yet() {
+        let counted = deliveries(12, 1, 16).without_acks_since(deliveries(10, 8, 16));
+        assert_eq!(counted, deliveries(12, 10, 16));
     }
 
     #[test]
     fn copies_on_their_way_take_up_room_until_they_must_have_gone_elsewhere() {
-        let (mut room, now) = (Room::default(), Instant::now());
-        room.sent(10, deliveries(100, 0, 16), now);
-        assert_eq!(room.allowance(0, deliveries(104, 4, 16), now), 6);
-        assert_eq!(room.allowance(0, deliveries(104, 4, 16), now + TRANSIT), 12);
+        let (mut room, now) = after(Step::Send(16), 16, deliveries(100, 0, 16));
+        let half = deliveries(108, 8, 16);
+        assert_eq!(room.next(0, half, now), Step::Wait);
+        assert_eq!(room.next(0, half, now + TRANSIT), Step::Send(8));
     }
 
     #[test]
-    fn a_backlog_takes_one_for_every_sixteen_deliveries_since_messages_began_to_wait() {
-        let (mut room, now) = (Room::default(), Instant::now());
-        room.nothing_waits(deliveries(1000, 16, 16));
-        assert_eq!(room.allowance(1, deliveries(1015, 0, 16), now), 0);
-        assert_eq!(room.allowance(1, deliveries(1032, 16, 16), now), 2);
+    fn an_idle_loop_goes_on_at_once_unless_it_may_be_standing_by() {
+        for (most, at_once) in [(1, Step::Send(1)), (0, Step::Wait)] {
+            let idle = deliveries(most, 0, most);
+            let (mut room, now) = after(Step::Send(1), 1, idle);
+            assert_eq!(room.next(0, idle, now), at_once);
+            assert_eq!(room.next(0, idle, now + TRANSIT), Step::Send(1));
+        }
     }
 
     #[test]
-    fn after_a_copy_has_gone_unseen_only_known_room_is_used_for_a_while() {
-        for (arrived, tries) in [(16, 0), (17, 1)] {
-            let (mut room, now) = (Room::default(), Instant::now());
-            room.sent(1, deliveries(16, 16, 16), now);
-            assert_eq!(room.allowance(1, deliveries(16, 16, 16), now), 0);
-            let (full, later) = (deliveries(arrived, 16, 16), now + TRANSIT);
-            assert_eq!(room.allowance(0, full, later), tries);
-            assert_eq!(room.allowance(0, deliveries(arrived, 13, 16), later), 3);
-            assert_eq!(room.allowance(0, full, later + CAUTION), 1);
+    fn behind_a_backlog_one_is_run_for_every_sixteen_deliveries() {
+        let (mut room, now) = (Room::default(), Instant::now());
+        room.start_over(deliveries(1000, 16, 16));
+        assert_eq!(room.next(1, deliveries(1015, 0, 16), now), Step::Wait);
+        assert_eq!(room.next(1, deliveries(1016, 16, 16), now), Step::Run);
+    }
+
+    #[test]
+    fn copies_that_stay_in_the_queue_are_taken_back_though_other_messages_arrive() {
+        let (mut room, now) = after(Step::Send(2), 2, deliveries(16, 14, 16));
+        let others = Deliveries {
+            arrived: 18,
+            ..deliveries(16, 16, 16)
+        };
+        assert_eq!(room.next(3, others, now), Step::Wait);
+        assert!(room.copies_may_wait());
+        let (copies, among) = (2, 3);
+        let stranded = room.next(50, others, now + STRANDED);
+        assert_eq!(stranded, Step::TakeBack { copies, among });
+        assert_eq!(room.next(0, others, now + TRANSIT), Step::Wait);
+    }
+
+    #[test]
+    fn nothing_is_taken_back_once_the_queue_has_been_empty() {
+        let before = deliveries(16, 15, 16);
+        let (mut room, now) = after(Step::Send(1), 1, before);
+        assert_eq!(room.next(0, before, now), Step::Wait);
+        assert!(!room.copies_may_wait());
+        assert_eq!(room.next(5, before, now + STRANDED), Step::Wait);
+    }
+
+    #[test]
+    fn after_a_try_has_gone_unseen_only_known_room_is_used_for_a_while() {
+        for (arrived, next) in [(16, Step::Wait), (17, Step::Try)] {
+            let (mut room, now) = after(Step::Try, 1, deliveries(16, 16, 16));
+            let (full, later) = (deliveries(arrived, arrived, arrived), now + TRANSIT);
+            assert_eq!(room.next(0, full, later), next);
+            let one_free = deliveries(arrived, arrived - 1, arrived);
+            assert_eq!(room.next(0, one_free, later), Step::Send(1));
+            assert_eq!(room.next(0, full, later + CAUTION), Step::Try);
         }
     }
 }

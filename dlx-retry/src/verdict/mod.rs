@@ -233,7 +233,7 @@ impl Case<'_> {
         (!unmarked).then(|| self.to_the_back())
     }
 
-    /// The move for a delivery that arrives during a pause.
+    /// The move for a delivery that arrives during a pause, or that no consumer has room for.
     pub(crate) fn set_aside(&self) -> Move {
         Move {
             interruptions: self.history.noted_interruptions,

@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use super::supervisor::{START_PATIENCE, Supervisor};
 use crate::lock;
-use crate::pipeline::{Deliveries, Hold, Pipeline, Returner};
+use crate::pipeline::{Calls, Hold, Pipeline, Returner};
 
 /// What a consumer's two subscriptions share.
 #[derive(Default)]
@@ -74,10 +74,12 @@ impl Supervisor {
     }
 
     async fn return_while_inactive(&self) {
-        let mut returner = Returner::new(&self.pipeline, &self.line).deferring_to_consumers();
+        let none = Calls::default();
+        let mut returner =
+            Returner::new(&self.pipeline, &self.line, &none).deferring_to_consumers();
         let inactive = || self.activity.until_active(false);
         while (self.line.stop.run_until_cancelled(inactive()).await).is_some() {
-            Box::pin(returner.round(Deliveries::default)).await;
+            Box::pin(returner.round()).await;
         }
     }
 }

@@ -107,6 +107,103 @@ async fn retries_that_fall_due_while_every_handler_is_busy_wait_for_room() {
 }
 
 #[tokio::test]
+async fn retries_outlast_a_ttl_that_is_shorter_than_the_running_handlers() {
+    let queues = [("classic", false), ("quorum", false), ("quorum", true)];
+    let each = queues.map(|(kind, single)| {
+        Host::each(async move |host| {
+            let (scene, gateway) = (Scene::new().await, Gateway::closed());
+            let ttl = ("x-message-ttl", AMQPValue::LongInt(2000));
+            let arguments = [ttl.clone(), ("x-single-active-consumer", single.into())];
+            let queue = scene.adopted(kind, arguments).await;
+            let busy = gateway.run(host, &scene, &queue, "1s").await;
+            let bodies = Vec::from_iter((0..12).map(|number| format!("order {number}")));
+            for body in &bodies {
+                hold(&scene, "retry.1.1s.aside", body).await;
+            }
+            // From a quorum queue with a single active consumer nothing can be taken back, so
+            // the layer doesn't try whether its loop has more room.
+            gateway.calls.reach(if single { 1 } else { 4 }).await;
+            let clock = scene.name("clock");
+            scene.declare(&clock, table([ttl])).await;
+            for _twice_the_ttl in 0..2 {
+                (scene.publish_to("", &clock, b"tick", BasicProperties::default())).await;
+                scene.reach_depth(&clock, 0).await;
+            }
+            gateway.handles_once_each(bodies, &scene, busy).await;
+        })
+    });
+    futures_util::future::join_all(each).await;
+}
+
+#[tokio::test]
+async fn retries_outlast_a_backlog_that_expires_and_run_one_at_a_time_if_all_else_does() {
+    Host::each(async |host| {
+        let (scene, calls, retried) = (Scene::new().await, Calls::default(), Calls::default());
+        let queue = (scene.adopted("classic", [("x-message-ttl", 3000.into())])).await;
+        let (turn, overlaps) = (Arc::new(Semaphore::new(1)), Calls::default());
+        let shared = (turn, overlaps.clone(), retried.clone());
+        let handler = move |message: Message| {
+            let (turn, overlaps, noted) = shared.clone();
+            async move {
+                let _alone = turn.try_acquire().inspect_err(|_| overlaps.note(&message));
+                tokio::time::sleep(ms(10)).await;
+                if message.attempt().number() > 1 {
+                    noted.note(&message);
+                }
+                Ok(())
+            }
+        };
+        let hosted = host.run(scene.broker.url(), queue, quick(), 1, &calls, handler);
+        let hosted = hosted.await;
+        scene.publish_many("new", 1000).await;
+        let bodies = ["first", "second", "third"];
+        for body in bodies {
+            hold(&scene, "wait.aside", body).await;
+        }
+        retried.reach(bodies.len()).await;
+        scene.reach_depth(&scene.queue, 0).await;
+        hosted.stop().await;
+        assert_eq!(retried.bodies(), bodies);
+        assert_eq!(overlaps.count(), 0);
+        assert!(calls.count() < 1000, "the backlog was meant to expire");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_layer_forgets_the_prefetch_of_a_loop_that_has_ended() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let queue = scene.adopted("classic", [("x-max-length", 1.into())]).await;
+    let layer = DeadLetterLayer::declare(scene.broker.url(), queue, quick());
+    let (noted, open) = (calls.clone(), Arc::new(Semaphore::new(0)));
+    let until_open = open.clone();
+    let service = (layer.await.unwrap()).layer(service_fn(move |message: Message| {
+        let (noted, until_open) = (noted.clone(), until_open.clone());
+        async move {
+            noted.note(&message);
+            let _ = until_open.acquire().await;
+            tokio::time::sleep(ms(5)).await;
+            anyhow::Ok(())
+        }
+    }));
+    let mut bodies = Vec::new();
+    for (prefetch, count) in [(16, 16), (1, 40)] {
+        let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+        let (url, name) = (scene.broker.url(), scene.queue.clone());
+        let run = start_loop(url, name, prefetch, service.clone(), stopped).await;
+        for number in 0..count {
+            bodies.push(format!("order {number} of {count}"));
+            hold(&scene, "wait.aside", bodies.last().unwrap()).await;
+        }
+        calls.reach(bodies.len()).await;
+        open.close();
+        drop(stop);
+        run.await.unwrap().unwrap();
+    }
+    assert_eq!(sorted(calls.bodies()), sorted(bodies));
+}
+
+#[tokio::test]
 async fn retries_that_fall_due_between_two_deploys_outlast_a_limit_or_a_ttl() {
     Host::each(async |host| {
         for definition in [json!({ "max-length": 2 }), json!({ "message-ttl": 3000 })] {

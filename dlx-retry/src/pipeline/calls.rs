@@ -1,0 +1,79 @@
+//! Watches the calls that the user's loop makes, which shows how much room that loop has.
+
+use std::sync::Mutex;
+
+use lapin::Acker;
+use lapin::message::Delivery;
+use tokio::sync::oneshot;
+
+use super::room::Deliveries;
+use crate::lock;
+use crate::topology::Names;
+
+#[derive(Default)]
+pub(crate) struct Calls {
+    counts: Mutex<Counts>,
+    kept_open: Mutex<Option<oneshot::Receiver<()>>>,
+}
+
+#[derive(Default)]
+struct Counts {
+    deliveries: Deliveries,
+    /// A call takes up prefetch only while its acker is usable: it can outlive its ack or its channel.
+    ackers: Vec<Acker>,
+}
+
+impl Counts {
+    fn update(&mut self) -> &mut Deliveries {
+        self.ackers.retain(Acker::usable);
+        let deliveries = &mut self.deliveries;
+        deliveries.unsettled = self.ackers.len();
+        deliveries.most_unsettled = deliveries.most_unsettled.max(deliveries.unsettled);
+        deliveries
+    }
+}
+
+impl Calls {
+    pub(crate) fn begin(&self, delivery: &Delivery, names: &Names) {
+        let mut counts = lock(&self.counts);
+        counts.ackers.push(delivery.acker.clone());
+        let is_a_copy = delivery.exchange.as_str() == names.moves;
+        let deliveries = &mut counts.deliveries;
+        deliveries.arrived = deliveries.arrived.wrapping_add(1);
+        deliveries.copies = deliveries.copies.wrapping_add(is_a_copy.into());
+        if delivery.delivery_tag == 1 {
+            // A new channel may have a smaller prefetch.
+            deliveries.most_unsettled = 0;
+        }
+        // Only now and then, so that a call costs the same at any prefetch.
+        if 2 * deliveries.most_unsettled < counts.ackers.len() {
+            counts.update();
+        }
+    }
+
+    pub(crate) async fn end(&self) {
+        let kept_open = lock(&self.kept_open).take();
+        if let Some(until_dropped) = kept_open {
+            let _ = until_dropped.await;
+        }
+    }
+
+    /// The next call to end does so only once this is dropped. A loop that waits for its calls
+    /// before it shuts down then also waits for what we run beside it.
+    pub(super) fn keep_one_open(&self) -> oneshot::Sender<()> {
+        let (guard, until_dropped) = oneshot::channel();
+        *lock(&self.kept_open) = Some(until_dropped);
+        guard
+    }
+
+    pub(super) fn deliveries(&self) -> Deliveries {
+        *lock(&self.counts).update()
+    }
+
+    /// Forgets that the loop ever had more room than it uses now.
+    pub(super) fn loop_is_full(&self) {
+        let mut counts = lock(&self.counts);
+        counts.deliveries.most_unsettled = 0;
+        counts.update();
+    }
+}
