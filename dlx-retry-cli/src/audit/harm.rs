@@ -113,6 +113,7 @@ fn to_side_queue(target: &Target, role: Role, key: &str, value: &Value) -> Optio
     let delay = role.delay().map(|delay| delay.as_millis() as i64);
     Some(match (key, delay) {
         ("expires", _) => EXPIRES,
+        ("max-length", _) if !is_below(value, NO_LIMIT) => return None,
         ("overflow", Some(_)) if value != "reject-publish" && prevails(target, key, value) => {
             AT_MOST_ONCE
         }

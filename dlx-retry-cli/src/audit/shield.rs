@@ -89,7 +89,13 @@ fn harmless_keys(target: &Target, layer: Layer) -> Definition {
         return Definition::new();
     };
     let mut keys = policy.definition.clone();
+    let is_limited = |keys: &Definition| keys.keys().any(|key| key.starts_with("max-length"));
     keys.retain(|key, value| !harm::is_unwanted(target, policy, key, value));
+    if is_limited(&policy.definition) && !is_limited(&keys) {
+        // RabbitMQ 3 lets those that a full queue has refused go on only if its limit is raised,
+        // and not if it is removed. That would hold up the queues that dead-letter into it.
+        keys.insert("max-length".into(), json!(NO_LIMIT));
+    }
     keys
 }
 

@@ -75,6 +75,23 @@ async fn after_a_fix_a_broad_operator_policy_deletes_nothing_parked_or_waiting()
 }
 
 #[tokio::test]
+async fn after_a_fix_what_a_full_parking_lot_had_refused_arrives() {
+    let site = Site::new().await;
+    site.declare(waiting("1h")).await;
+    site.impose("policies", ".parked", 0, json!({ "max-length": 0 }));
+    site.impose("policies", "$", 1, json!({ "message-ttl": 0 }));
+    // A quorum queue takes one more than its limit.
+    site.fill("Q", 1).await;
+    site.await_depth("Q.parked", 1).await;
+    site.fill("Q", 4).await;
+    site.await_depth("Q", 0).await;
+    assert_eq!(site.depth("Q.parked").await, 1);
+
+    site.fix().await;
+    site.await_depth("Q.parked", 5).await;
+}
+
+#[tokio::test]
 async fn only_an_administrator_can_outrank_an_operator_policy() {
     let site = Site::new().await;
     site.impose(

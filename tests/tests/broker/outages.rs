@@ -170,14 +170,18 @@ async fn probing_while_moves_are_stuck_uses_up_no_delivery_limit() {
     let _worker = worker.await.unwrap();
     scene.logged("paused").await;
     // No queue of ours takes more copies, as if the broker had an alarm.
-    let full = json!({ "max-length": 0, "delivery-limit": 1 });
-    let ours = json!({ "pattern": format!("^{}\\.", scene.queue), "definition": full });
-    let path = format!("policies/%2f/{}", scene.queue);
-    scene.manage("PUT", &path, ours).await;
+    let limit_ours_to = async |length: u32| {
+        let limits = json!({ "max-length": length, "delivery-limit": 1 });
+        let ours = json!({ "pattern": format!("^{}\\.", scene.queue), "definition": limits });
+        let path = format!("policies/%2f/{}", scene.queue);
+        scene.manage("PUT", &path, ours).await;
+    };
+    limit_ours_to(0).await;
     scene.logged("may be full").await;
     database.calls.reach(database.calls.count() + 4).await;
 
-    scene.manage("DELETE", &path, json!(null)).await;
+    // If the limit were removed, RabbitMQ 3 would go on refusing what the holding queue offers.
+    limit_ours_to(1000).await;
     database.recover_and_handle(&bodies).await;
 }
 
