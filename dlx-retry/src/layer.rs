@@ -182,13 +182,14 @@ where
 }
 
 /// Runs until the line stops.
-async fn return_from_aside_queue(pipeline: &Pipeline, line: &Arc<Line>, calls: &Calls) {
+async fn return_from_aside_queue(pipeline: &Arc<Pipeline>, line: &Arc<Line>, calls: &Calls) {
     let mut returner = Returner::new(pipeline, line, calls);
     let found = pipeline.queue.aside_queue_found();
     line.stop.run_until_cancelled(found).await;
     while !line.stop.is_cancelled() {
         Box::pin(returner.round()).await;
     }
+    returner.finish().await;
 }
 
 /// The service that [`DeadLetterLayer`] makes. Its clones share the inner service.

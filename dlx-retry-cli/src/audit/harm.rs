@@ -111,6 +111,13 @@ fn to_side_queue(target: &Target, role: Role, key: &str, value: &Value) -> Optio
         .by_policy("overflow")
         .is_some_and(|it| it != "reject-publish");
     let delay = role.delay().map(|delay| delay.as_millis() as i64);
+    let removed = |problem| match role {
+        Role::Aside => (
+            Danger,
+            "it sends messages on to the work queue, whether or not that has room for them",
+        ),
+        _ => (Danger, problem),
+    };
     Some(match (key, delay) {
         ("expires", _) => EXPIRES,
         ("max-length", _) if !is_below(value, NO_LIMIT) => return None,
@@ -122,7 +129,7 @@ fn to_side_queue(target: &Target, role: Role, key: &str, value: &Value) -> Optio
                 && prevails(target, key, value)
                 && target.has_length_limit() =>
         {
-            (Danger, "its oldest messages are dropped when it is full")
+            removed("its oldest messages are dropped when it is full")
         }
         ("max-length" | "max-length-bytes", Some(_)) if drops_head => {
             (Danger, "its delay is cut short when it is full")
@@ -134,11 +141,10 @@ fn to_side_queue(target: &Target, role: Role, key: &str, value: &Value) -> Optio
         ("message-ttl", Some(delay)) if is_below(value, delay) => {
             (Danger, "its delay is cut short")
         }
-        ("message-ttl", None) => (Danger, "its messages are dropped at that age"),
+        ("message-ttl", None) => removed("its messages are dropped at that age"),
         // The rest act on a queue that is read, which a holding queue never is.
         (_, Some(_)) => return None,
-        ("delivery-limit", _) if is_below(value, NO_LIMIT) => (
-            Danger,
+        ("delivery-limit", _) if is_below(value, NO_LIMIT) => removed(
             "a message is dropped once it has been put back that often, by a reader that is \
              killed or by another tool",
         ),

@@ -271,8 +271,7 @@ fn news(last: &Report, now: &Report) -> impl Iterator<Item = &'static str> {
     let notes = [
         (
             now.paced && !last.paced,
-            "The queue may drop what waits in it, so this goes only as fast as it is consumed. \
-             It may also drop the retries of those that fail again, which `dlx check --fix` prevents.",
+            "The queue may drop what waits in it, so this goes only as fast as it is consumed.",
         ),
         (
             now.waiting && !last.waiting,

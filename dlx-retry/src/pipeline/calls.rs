@@ -70,10 +70,11 @@ impl Calls {
         *lock(&self.counts).update()
     }
 
-    /// Forgets that the loop ever had more room than it uses now.
-    pub(super) fn loop_is_full(&self) {
+    /// Forgets that the loop ever had more room than `most`, or than it uses now.
+    pub(super) fn forget_room_above(&self, most: usize) {
         let mut counts = lock(&self.counts);
-        counts.deliveries.most_unsettled = 0;
+        let known = &mut counts.deliveries.most_unsettled;
+        *known = most.min(*known);
         counts.update();
     }
 }

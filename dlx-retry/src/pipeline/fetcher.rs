@@ -10,7 +10,7 @@ use crate::Error;
 use crate::amqp::short;
 use crate::managed::Declarer;
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Counts {
     pub(super) ready: u32,
     pub(super) consumers: u32,

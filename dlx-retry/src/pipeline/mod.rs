@@ -494,7 +494,7 @@ impl Pipeline {
             policy: &self.queue.policy,
             schedule: &self.queue.topology.schedule,
             abilities: match job.source {
-                // The aside queue has no dead-letter exchange, so a nack would delete the message.
+                // A nack from the aside queue would lead to no holding queue.
                 Source::AsideQueue | Source::Returning => Abilities::default(),
                 _ => self.queue.abilities(),
             },

@@ -1,13 +1,15 @@
 //! Moves messages from the aside queue to the work queue, as fast as they are taken from there.
 //!
 //! This is for whoever cannot run them straight from the aside queue: the layer, whose messages
-//! all come through the user's loop, and a worker that may be standing by.
+//! come through the user's loop, and a worker that may be standing by.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
+use tracing::Instrument;
 
 use super::room::{Room, Step};
 use super::side_queues::Pace;
@@ -20,11 +22,16 @@ const BUSY_PAUSE: Duration = Duration::from_millis(20);
 const IDLE_PAUSE: Duration = Duration::from_millis(250);
 
 pub(crate) struct Returner<'a> {
-    pipeline: &'a Pipeline,
+    pipeline: &'a Arc<Pipeline>,
+    line: &'a Arc<Line>,
     calls: &'a Calls,
-    fetcher: Fetcher<'a>,
+    /// Each queue has its own, since a refusal closes the channel with all that it holds.
+    aside: Fetcher<'a>,
+    work: Fetcher<'a>,
     room: Room,
     pace: Pace,
+    /// The last message that was run where it is.
+    run: Option<JoinHandle<()>>,
     /// Unknown until it is tried. A quorum queue with a single active consumer doesn't let us.
     can_take_back: Option<bool>,
     /// Whether to leave the aside queue alone while it has a consumer.
@@ -32,14 +39,17 @@ pub(crate) struct Returner<'a> {
 }
 
 impl<'a> Returner<'a> {
-    pub(crate) fn new(pipeline: &'a Pipeline, line: &'a Arc<Line>, calls: &'a Calls) -> Self {
+    pub(crate) fn new(pipeline: &'a Arc<Pipeline>, line: &'a Arc<Line>, calls: &'a Calls) -> Self {
         Self {
-            fetcher: Fetcher::new(pipeline, line),
+            aside: Fetcher::new(pipeline, line),
+            work: Fetcher::new(pipeline, line),
             room: Room::default(),
             pace: Pace::new(pipeline.queue.name(), "the aside queue can be read again"),
+            run: None,
             can_take_back: None,
             defers_to_consumers: false,
             pipeline,
+            line,
             calls,
         }
     }
@@ -58,7 +68,14 @@ impl<'a> Returner<'a> {
         self.pipeline.keep_pace(&mut self.pace, returned.map(drop));
         if next.max(self.pace.next) > Instant::now() {
             let paused = sleep_until(next.max(self.pace.next));
-            self.fetcher.line.stop.run_until_cancelled(paused).await;
+            self.line.stop.run_until_cancelled(paused).await;
+        }
+    }
+
+    /// Keeps the channel open until a message that still runs is settled.
+    pub(crate) async fn finish(&mut self) {
+        if let Some(run) = self.run.take() {
+            let _ = run.await;
         }
     }
 
@@ -66,39 +83,47 @@ impl<'a> Returner<'a> {
     async fn return_some(&mut self) -> Result<Duration, Error> {
         let topology = &self.pipeline.queue.topology;
         let earlier = self.calls.deliveries();
-        let aside = self.fetcher.counts(&topology.names.aside).await?;
-        let nothing_waits = aside.ready == 0 || (self.defers_to_consumers && aside.consumers > 0);
-        if nothing_waits && !self.room.copies_may_wait() {
+        let aside = self.aside.counts(&topology.names.aside).await?;
+        let deferring = self.defers_to_consumers && aside.consumers > 0;
+        let waiting = if deferring { 0 } else { aside.ready };
+        self.room.note_aside_queue(waiting, Instant::now());
+        if waiting == 0 && !self.room.copies_may_wait() {
             self.room.start_over(earlier);
             let shortest = topology.schedule.steps().map(|step| step.delay).min();
             return Ok((shortest.unwrap_or_default() / 20).clamp(BUSY_PAUSE, IDLE_PAUSE));
         }
-        let work = self.fetcher.counts(&topology.names.work).await?;
+        let work = self.work.counts(&topology.names.work).await?;
         if work.ready > 0 {
-            self.calls.loop_is_full();
+            self.calls.forget_room_above(1);
         }
         let before = self.calls.deliveries().without_acks_since(earlier);
-        let step = self.room.next(work.ready as usize, before, Instant::now());
+        let step = self.room.next(work, before, Instant::now());
         let count = match step {
             Step::TakeBack { copies, among } => {
+                self.calls.forget_room_above(0);
                 self.take_back(copies, among).await?;
                 return Ok(IDLE_PAUSE);
             }
-            Step::Wait => return Ok(BUSY_PAUSE),
-            _ if nothing_waits => return Ok(BUSY_PAUSE),
+            _ if waiting == 0 => 0,
             _ if work.consumers == 0 => return Ok(IDLE_PAUSE),
-            Step::Run => {
+            Step::Run if self.run.as_ref().is_none_or(JoinHandle::is_finished) => {
                 self.room.start_over(before);
-                self.run_one(before.most_unsettled <= 1).await?;
+                self.start_one(before.most_unsettled <= 1).await?;
                 return Ok(Duration::ZERO);
             }
-            Step::Try => {
+            Step::Wait | Step::Run => 0,
+            // A busy worker would be consuming the aside queue, so the active one has room.
+            Step::Nudge if self.defers_to_consumers => 1,
+            Step::Try | Step::Nudge => {
                 if self.can_take_back.is_none() {
                     self.take_back(1, 1).await?;
                 }
-                usize::from(self.can_take_back == Some(true))
+                // The active consumer may not know that it is, until it is delivered something.
+                let must =
+                    step == Step::Nudge && self.room.aside_queue_is_unattended(Instant::now());
+                usize::from(must || self.can_take_back == Some(true))
             }
-            Step::Send(count) => count.min(aside.ready as usize),
+            Step::Send(count) => count.min(waiting as usize),
         };
         let sent = self.send(count).await?;
         if sent == 0 {
@@ -111,28 +136,33 @@ impl<'a> Returner<'a> {
     /// Gives how many there were.
     async fn send(&mut self, count: usize) -> Result<usize, Error> {
         let (pipeline, mut moves) = (self.pipeline, Vec::new());
-        let aside = &pipeline.queue.topology.names.aside;
         while moves.len() < count
-            && let Some(got) = self.fetcher.get(aside).await?
+            && let Some(got) = self.aside.get(&pipeline.queue.topology.names.aside).await?
         {
-            let job = pipeline.admit(got, Source::Returning, self.fetcher.line);
+            let job = pipeline.admit(got, Source::Returning, self.line);
             moves.push(pipeline.process(job, None));
         }
         Ok(join_all(moves).await.len())
     }
 
     /// `alone` is for a loop that may count on one handler running at a time.
-    async fn run_one(&mut self, alone: bool) -> Result<(), Error> {
-        let (pipeline, _open) = (self.pipeline, self.calls.keep_one_open());
-        let pass = match alone {
-            true => Some(Pass::Alone(pipeline.gate.lock.clone().write_owned().await)),
-            false => None,
+    async fn start_one(&mut self, alone: bool) -> Result<(), Error> {
+        let (pipeline, line) = (self.pipeline.clone(), self.line.clone());
+        let open_call = self.calls.keep_one_open();
+        let Some(got) = self.aside.get(&pipeline.queue.topology.names.aside).await? else {
+            return Ok(());
         };
-        let aside = &pipeline.queue.topology.names.aside;
-        if let Some(got) = self.fetcher.get(aside).await? {
-            let job = pipeline.admit(got, Source::AsideQueue, self.fetcher.line);
-            pipeline.process(job, pass).await?;
-        }
+        let run = async move {
+            let pass = match alone {
+                true => Some(Pass::Alone(pipeline.gate.lock.clone().write_owned().await)),
+                false => None,
+            };
+            let job = pipeline.admit(got, Source::AsideQueue, &line);
+            // The loop hears of a broken service from its own next call.
+            let _ = pipeline.process(job, pass).await;
+            drop(open_call);
+        };
+        self.run = Some(tokio::spawn(run.in_current_span()));
         Ok(())
     }
 
@@ -141,7 +171,7 @@ impl<'a> Returner<'a> {
         let (pipeline, mut moves) = (self.pipeline, Vec::new());
         let names = &pipeline.queue.topology.names;
         while copies > 0 && moves.len() < among && self.can_take_back != Some(false) {
-            let got = match self.fetcher.get(&names.work).await {
+            let got = match self.work.get(&names.work).await {
                 Err(error) if !error.is_transient() && error.kind() != ErrorKind::NotFound => {
                     self.can_take_back = Some(false);
                     break;
@@ -151,7 +181,7 @@ impl<'a> Returner<'a> {
             self.can_take_back = Some(true);
             let Some(got) = got else { break };
             copies -= usize::from(got.exchange.as_str() == names.moves);
-            let job = pipeline.admit(got, Source::TakenBack, self.fetcher.line);
+            let job = pipeline.admit(got, Source::TakenBack, self.line);
             moves.push(pipeline.process(job, None));
         }
         join_all(moves).await;

@@ -3,9 +3,12 @@
 //! A message that waits there could push another out at a length limit, or expire. Nothing here
 //! does I/O or reads the clock.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
 use tokio::time::Instant;
+
+use super::fetcher::Counts;
 
 /// The most that are sent between two looks at the work queue.
 const BATCH: usize = 64;
@@ -17,6 +20,10 @@ const STRANDED: Duration = Duration::from_millis(20);
 const TRANSIT: Duration = Duration::from_millis(250);
 /// How long we send only what we have room for, after a copy that didn't fit.
 const CAUTION: Duration = Duration::from_secs(30);
+/// The same where no other consumer can have taken it, so that the queue must have dropped it.
+const LONG_CAUTION: Duration = Duration::from_secs(24 * 3600);
+/// If nobody has taken from the aside queue for this long, nobody else is likely to.
+const UNATTENDED: Duration = Duration::from_secs(30);
 
 /// The deliveries that the user's loop has given us.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,6 +52,8 @@ pub(super) enum Step {
     Send(usize),
     /// Move one more than is known to fit, which is the only way to learn of more room.
     Try,
+    /// Move one, though we may be standing by for a single active consumer that has no room.
+    Nudge,
     /// Run one where it is, since it would have to wait behind a backlog.
     Run,
     /// Take our copies out of the work queue again. They are among its first messages, if there at all.
@@ -59,7 +68,9 @@ pub(super) struct Room {
     /// As they were at the last send or run, or when nothing last waited.
     before: Deliveries,
     last_send: Option<Sent>,
-    cautious_until: Option<Instant>,
+    caution: Option<Caution>,
+    /// The aside queue's depth at the last look, and since when it hasn't fallen.
+    aside: Option<(u32, Instant)>,
 }
 
 #[derive(Debug)]
@@ -71,61 +82,105 @@ struct Sent {
     shortest: usize,
 }
 
+#[derive(Debug)]
+struct Caution {
+    until: Instant,
+    /// The `Deliveries::copies` which would show that the copy was only late.
+    all_copies: Option<usize>,
+}
+
 impl Room {
     /// Whether the work queue must be looked at even if nothing more is to be sent.
     pub(super) fn copies_may_wait(&self) -> bool {
         (self.last_send.as_ref()).is_some_and(|sent| sent.shortest > 0)
     }
 
-    /// For a work queue with `ready` messages in it.
-    pub(super) fn next(&mut self, ready: usize, deliveries: Deliveries, now: Instant) -> Step {
+    pub(super) fn note_aside_queue(&mut self, ready: u32, now: Instant) {
+        let not_fallen = self.aside.filter(|(last, _)| (1..=ready).contains(last));
+        self.aside = Some((ready, not_fallen.map_or(now, |(_, since)| since)));
+    }
+
+    pub(super) fn aside_queue_is_unattended(&self, now: Instant) -> bool {
+        (self.aside).is_some_and(|(_, since)| now >= since + UNATTENDED)
+    }
+
+    pub(super) fn next(&mut self, work: Counts, deliveries: Deliveries, now: Instant) -> Step {
+        let in_transit = match self.follow_last_send(work, deliveries, now) {
+            Continue(in_transit) => in_transit,
+            Break(step) => return step,
+        };
         let arrived = deliveries.arrived.wrapping_sub(self.before.arrived);
-        let mut in_transit = 0;
-        if let Some(sent) = &mut self.last_send {
-            let copies = deliveries.copies.wrapping_sub(self.before.copies);
-            in_transit = sent.count.saturating_sub(copies);
-            sent.shortest = sent.shortest.min(ready);
-            if in_transit == 0 {
-                self.last_send = None;
-            } else if sent.shortest > 0 {
-                if now < sent.at + STRANDED {
-                    return Step::Wait;
-                }
-                let (copies, among) = (in_transit, sent.shortest.min(2 * BATCH));
-                (self.last_send, self.cautious_until) = (None, Some(now + CAUTION));
-                return Step::TakeBack { copies, among };
-            } else if now >= sent.at + TRANSIT {
-                if sent.was_a_try {
-                    self.cautious_until = Some(now + CAUTION);
-                }
-                (self.last_send, in_transit) = (None, 0);
-            }
-        }
-        if ready > 0 {
+        if work.ready > 0 {
             return match arrived >= DELIVERIES_PER_RUN {
                 true => Step::Run,
                 false => Step::Wait,
             };
         }
-        let Deliveries {
-            unsettled,
-            most_unsettled,
-            ..
-        } = deliveries;
-        let may_try = in_transit == 0 && self.cautious_until.is_none_or(|until| now >= until);
-        match most_unsettled.saturating_sub(unsettled + in_transit) {
+        self.caution.take_if(|caution| {
+            now >= caution.until || (caution.all_copies).is_some_and(|all| deliveries.copies >= all)
+        });
+        let may_try = in_transit == 0 && self.caution.is_none();
+        let (unsettled, most) = (deliveries.unsettled, deliveries.most_unsettled);
+        match most.saturating_sub(unsettled + in_transit) {
             // Deliveries can fill the prefetch unseen, while the loop waits for the service to be
             // ready. Only those that we have seen since are sure to have made room.
             free @ 1.. => Step::Send(free.min(arrived + 1).min(BATCH)),
-            // An idle loop needn't wait for copies that other consumers have taken.
-            0 if unsettled == 0 && (most_unsettled > 0 || may_try) => Step::Send(1),
-            0 if may_try => Step::Try,
-            0 => Step::Wait,
+            // An idle loop needn't wait for copies that other consumers may have taken.
+            0 if unsettled == 0 && most > 0 && work.consumers > 1 => Step::Send(1),
+            0 if !may_try => Step::Wait,
+            0 if unsettled > 0 => Step::Try,
+            // A quorum queue's count of consumers can leave out those that stand by.
+            0 if most == 0 => Step::Nudge,
+            0 => Step::Send(1),
         }
+    }
+
+    /// Gives how many of its copies may still be on their way to us, or what to do about them.
+    fn follow_last_send(
+        &mut self,
+        work: Counts,
+        deliveries: Deliveries,
+        now: Instant,
+    ) -> ControlFlow<Step, usize> {
+        let Some(sent) = &mut self.last_send else {
+            return Continue(0);
+        };
+        let seen = deliveries.copies.wrapping_sub(self.before.copies);
+        let copies = sent.count.saturating_sub(seen);
+        sent.shortest = sent.shortest.min(work.ready as usize);
+        let mut outcome = Continue(0);
+        if copies > 0 && sent.shortest > 0 {
+            if now < sent.at + STRANDED {
+                return Break(Step::Wait);
+            }
+            let among = sent.shortest.min(2 * BATCH);
+            outcome = Break(Step::TakeBack { copies, among });
+            self.caution = Some(Caution {
+                until: now + CAUTION,
+                all_copies: None,
+            });
+        } else if copies > 0 && now < sent.at + TRANSIT {
+            // A further copy could be mistaken for the one that we tried.
+            return match sent.was_a_try {
+                true => Break(Step::Wait),
+                false => Continue(copies),
+            };
+        } else if copies > 0 && sent.was_a_try {
+            let shared = work.consumers > 1;
+            self.caution = Some(Caution {
+                until: now + if shared { CAUTION } else { LONG_CAUTION },
+                all_copies: Some(deliveries.copies.saturating_add(copies)),
+            });
+        }
+        self.last_send = None;
+        outcome
     }
 
     /// `before` is what `next` was given, and `now` is when the last copy was confirmed.
     pub(super) fn sent(&mut self, step: Step, count: usize, before: Deliveries, now: Instant) {
+        if let Some(all) = (self.caution.as_mut()).and_then(|it| it.all_copies.as_mut()) {
+            *all = all.saturating_add(count);
+        }
         self.before = before;
         self.last_send = Some(Sent {
             at: now,
@@ -155,6 +210,16 @@ mod tests {
         }
     }
 
+    fn shared(ready: u32) -> Counts {
+        let consumers = 2;
+        Counts { ready, consumers }
+    }
+
+    const OURS_ALONE: Counts = Counts {
+        ready: 0,
+        consumers: 1,
+    };
+
     fn after(step: Step, count: usize, before: Deliveries) -> (Room, Instant) {
         let (mut room, now) = (Room::default(), Instant::now());
         room.sent(step, count, before, now);
@@ -163,8 +228,8 @@ mod tests {
 
     #[test]
     fn an_empty_queue_takes_what_the_loop_has_room_for() {
-        let next = |given| Room::default().next(0, given, Instant::now());
-        assert_eq!(next(deliveries(0, 0, 0)), Step::Send(1));
+        let next = |given| Room::default().next(shared(0), given, Instant::now());
+        assert_eq!(next(deliveries(0, 0, 0)), Step::Nudge);
         assert_eq!(next(deliveries(99, 6, 16)), Step::Send(10));
         assert_eq!(next(deliveries(99, 16, 16)), Step::Try);
         assert_eq!(next(deliveries(99, 0, 1000)), Step::Send(BATCH));
@@ -174,8 +239,14 @@ mod tests {
     fn at_most_one_more_is_sent_than_has_arrived_since() {
         let (mut room, now) = (Room::default(), Instant::now());
         room.start_over(deliveries(100, 0, 16));
-        assert_eq!(room.next(0, deliveries(100, 0, 16), now), Step::Send(1));
-        assert_eq!(room.next(0, deliveries(103, 0, 16), now), Step::Send(4));
+        assert_eq!(
+            room.next(shared(0), deliveries(100, 0, 16), now),
+            Step::Send(1)
+        );
+        assert_eq!(
+            room.next(shared(0), deliveries(103, 0, 16), now),
+            Step::Send(4)
+        );
     }
 
     #[test]
@@ -188,17 +259,22 @@ mod tests {
     fn copies_on_their_way_take_up_room_until_they_must_have_gone_elsewhere() {
         let (mut room, now) = after(Step::Send(16), 16, deliveries(100, 0, 16));
         let half = deliveries(108, 8, 16);
-        assert_eq!(room.next(0, half, now), Step::Wait);
-        assert_eq!(room.next(0, half, now + TRANSIT), Step::Send(8));
+        assert_eq!(room.next(shared(0), half, now), Step::Wait);
+        assert_eq!(room.next(shared(0), half, now + TRANSIT), Step::Send(8));
     }
 
     #[test]
-    fn an_idle_loop_goes_on_at_once_unless_it_may_be_standing_by() {
-        for (most, at_once) in [(1, Step::Send(1)), (0, Step::Wait)] {
+    fn an_idle_loop_goes_on_at_once_if_it_is_one_of_several_that_are_delivered_to() {
+        for (work, most, at_once, later) in [
+            (shared(0), 1, Step::Send(1), Step::Send(1)),
+            (shared(0), 0, Step::Wait, Step::Nudge),
+            (OURS_ALONE, 1, Step::Wait, Step::Send(1)),
+            (OURS_ALONE, 0, Step::Wait, Step::Nudge),
+        ] {
             let idle = deliveries(most, 0, most);
             let (mut room, now) = after(Step::Send(1), 1, idle);
-            assert_eq!(room.next(0, idle, now), at_once);
-            assert_eq!(room.next(0, idle, now + TRANSIT), Step::Send(1));
+            assert_eq!(room.next(work, idle, now), at_once);
+            assert_eq!(room.next(work, idle, now + TRANSIT), later);
         }
     }
 
@@ -206,8 +282,14 @@ mod tests {
     fn behind_a_backlog_one_is_run_for_every_sixteen_deliveries() {
         let (mut room, now) = (Room::default(), Instant::now());
         room.start_over(deliveries(1000, 16, 16));
-        assert_eq!(room.next(1, deliveries(1015, 0, 16), now), Step::Wait);
-        assert_eq!(room.next(1, deliveries(1016, 16, 16), now), Step::Run);
+        assert_eq!(
+            room.next(shared(1), deliveries(1015, 0, 16), now),
+            Step::Wait
+        );
+        assert_eq!(
+            room.next(shared(1), deliveries(1016, 16, 16), now),
+            Step::Run
+        );
     }
 
     #[test]
@@ -217,21 +299,21 @@ mod tests {
             arrived: 18,
             ..deliveries(16, 16, 16)
         };
-        assert_eq!(room.next(3, others, now), Step::Wait);
+        assert_eq!(room.next(shared(3), others, now), Step::Wait);
         assert!(room.copies_may_wait());
         let (copies, among) = (2, 3);
-        let stranded = room.next(50, others, now + STRANDED);
+        let stranded = room.next(shared(50), others, now + STRANDED);
         assert_eq!(stranded, Step::TakeBack { copies, among });
-        assert_eq!(room.next(0, others, now + TRANSIT), Step::Wait);
+        assert_eq!(room.next(shared(0), others, now + TRANSIT), Step::Wait);
     }
 
     #[test]
     fn nothing_is_taken_back_once_the_queue_has_been_empty() {
         let before = deliveries(16, 15, 16);
         let (mut room, now) = after(Step::Send(1), 1, before);
-        assert_eq!(room.next(0, before, now), Step::Wait);
+        assert_eq!(room.next(shared(0), before, now), Step::Wait);
         assert!(!room.copies_may_wait());
-        assert_eq!(room.next(5, before, now + STRANDED), Step::Wait);
+        assert_eq!(room.next(shared(5), before, now + STRANDED), Step::Wait);
     }
 
     #[test]
@@ -239,10 +321,46 @@ mod tests {
         for (arrived, next) in [(16, Step::Wait), (17, Step::Try)] {
             let (mut room, now) = after(Step::Try, 1, deliveries(16, 16, 16));
             let (full, later) = (deliveries(arrived, arrived, arrived), now + TRANSIT);
-            assert_eq!(room.next(0, full, later), next);
+            assert_eq!(room.next(shared(0), full, later), next);
             let one_free = deliveries(arrived, arrived - 1, arrived);
-            assert_eq!(room.next(0, one_free, later), Step::Send(1));
-            assert_eq!(room.next(0, full, later + CAUTION), Step::Try);
+            assert_eq!(room.next(shared(0), one_free, later), Step::Send(1));
+            assert_eq!(room.next(shared(0), full, later + CAUTION), Step::Try);
+        }
+    }
+
+    #[test]
+    fn nothing_is_sent_while_a_try_is_on_its_way() {
+        let (mut room, now) = after(Step::Try, 1, deliveries(16, 16, 16));
+        assert_eq!(room.next(shared(0), deliveries(16, 0, 16), now), Step::Wait);
+    }
+
+    #[test]
+    fn the_only_consumer_tries_again_only_once_every_copy_has_arrived() {
+        let (mut room, now) = after(Step::Try, 1, deliveries(4, 4, 4));
+        let (soon, later) = (now + TRANSIT, now + CAUTION * 10);
+        assert_eq!(
+            room.next(OURS_ALONE, deliveries(4, 3, 4), soon),
+            Step::Send(1)
+        );
+        room.sent(Step::Send(1), 1, deliveries(4, 3, 4), soon);
+        assert_eq!(
+            room.next(OURS_ALONE, deliveries(5, 4, 4), later),
+            Step::Wait
+        );
+        assert_eq!(room.next(OURS_ALONE, deliveries(6, 4, 4), later), Step::Try);
+    }
+
+    #[test]
+    fn the_aside_queue_is_unattended_once_it_has_held_messages_for_long_without_falling() {
+        for (depths, unattended) in [([3, 3, 5], true), ([3, 2, 5], false), ([0, 0, 5], false)] {
+            let (mut room, start) = (Room::default(), Instant::now());
+            for (depth, look) in depths.into_iter().zip(0..) {
+                room.note_aside_queue(depth, start + UNATTENDED / 2 * look);
+            }
+            assert_eq!(
+                room.aside_queue_is_unattended(start + UNATTENDED),
+                unattended
+            );
         }
     }
 }

@@ -66,9 +66,16 @@ impl Pipeline {
         if self.is_paused() {
             return false;
         }
-        // A broker that doesn't answer is not delivering either.
-        let depth = timeout(LOOK_INTERVAL * 5, fetcher.depth(self.queue.name())).await;
-        !matches!(depth, Ok(Ok(0)))
+        let names = &self.queue.topology.names;
+        let aside = self.queue.has_aside_queue().then_some(&names.aside);
+        for queue in [&names.work].into_iter().chain(aside) {
+            // A broker that doesn't answer is not delivering either.
+            let depth = timeout(LOOK_INTERVAL * 5, fetcher.depth(queue)).await;
+            if !matches!(depth, Ok(Ok(0))) {
+                return true;
+            }
+        }
+        false
     }
 
     fn report_stall(&self, cause: Option<&Error>, was_stalled: bool) {

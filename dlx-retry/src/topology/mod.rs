@@ -419,7 +419,7 @@ impl Topology {
 const NO_DELIVERY_LIMIT: i64 = i32::MAX as i64;
 
 /// A queue that never drops a message.
-fn keeping(name: &str, extra: Option<(&'static str, AMQPValue)>) -> QueuePart {
+fn keeping(name: &str, extra: impl IntoIterator<Item = (&'static str, AMQPValue)>) -> QueuePart {
     let arguments = [
         ("x-queue-type", text("quorum")),
         ("x-overflow", text("reject-publish")),

@@ -185,6 +185,24 @@ async fn probing_while_moves_are_stuck_uses_up_no_delivery_limit() {
     database.recover_and_handle(&bodies).await;
 }
 
+#[tokio::test]
+async fn a_backlog_that_is_set_aside_outlasts_a_ttl_that_a_policy_gives_the_aside_queue() {
+    let (scene, database) = (Scene::new().await, Database::default());
+    let queue = scene.adopted("classic", []).await;
+    let ttl = json!({ "message-ttl": 500 });
+    scene.set_policy(&scene.name("wait.aside"), ttl).await;
+    let bodies = scene.publish_many("order", 100).await;
+    let consumer = database.consumer(queue, policy("1s").retries(5));
+    let worker = scene.start(consumer.pause_on_outage(3)).await;
+    until_true("a gap between tries that is longer than the TTL", || {
+        database.calls.gaps().iter().any(|gap| *gap > ms(1500))
+    })
+    .await;
+    database.recover_and_handle(&bodies).await;
+    worker.stop().await;
+    assert_eq!(database.handled.count(), bodies.len());
+}
+
 /// Starts a consumer that pauses, on someone else's queue, and feeds it until it has been paused
 /// for longer than any expiry in these tests.
 async fn outlasts_a_long_pause(auto_delete: bool, arguments: lapin::types::FieldTable) {

@@ -123,6 +123,10 @@ async fn retries_outlast_a_ttl_that_is_shorter_than_the_running_handlers() {
             // From a quorum queue with a single active consumer nothing can be taken back, so
             // the layer doesn't try whether its loop has more room.
             gateway.calls.reach(if single { 1 } else { 4 }).await;
+            let _standby = match single {
+                true => Some(gateway.run(host, &scene, &queue, "1s").await),
+                false => None,
+            };
             let clock = scene.name("clock");
             scene.declare(&clock, table([ttl])).await;
             for _twice_the_ttl in 0..2 {
@@ -146,7 +150,9 @@ async fn retries_outlast_a_backlog_that_expires_and_run_one_at_a_time_if_all_els
             let (turn, overlaps, noted) = shared.clone();
             async move {
                 let _alone = turn.try_acquire().inspect_err(|_| overlaps.note(&message));
-                tokio::time::sleep(ms(10)).await;
+                // Whatever is in the queue during the slow one expires.
+                let slow = message.body() == "new 100";
+                tokio::time::sleep(ms(if slow { 3500 } else { 10 })).await;
                 if message.attempt().number() > 1 {
                     noted.note(&message);
                 }
@@ -166,6 +172,27 @@ async fn retries_outlast_a_backlog_that_expires_and_run_one_at_a_time_if_all_els
         assert_eq!(retried.bodies(), bodies);
         assert_eq!(overlaps.count(), 0);
         assert!(calls.count() < 1000, "the backlog was meant to expire");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn due_retries_outlast_a_ttl_that_a_policy_gives_the_aside_queue() {
+    Host::each(async |host| {
+        let (scene, gateway) = (Scene::new().await, Gateway::closed());
+        let (queue, aside) = (scene.adopted("classic", []).await, scene.name("wait.aside"));
+        gateway.run(host, &scene, &queue, "1s").await.stop().await;
+        (scene.set_policy(&aside, json!({ "message-ttl": 100 }))).await;
+        // A policy takes a moment to reach a quorum queue.
+        let mut bodies = Vec::new();
+        while scene.depth(&scene.queue).await == 0 {
+            assert!(bodies.len() < 100, "nothing came from the aside queue");
+            bodies.push(format!("order {}", bodies.len()));
+            hold(&scene, "retry.1.1s.aside", bodies.last().unwrap()).await;
+            scene.reach_depth(&scene.name("retry.1.1s.aside"), 0).await;
+        }
+        let hosted = gateway.run(host, &scene, &queue, "1s").await;
+        gateway.handles_once_each(bodies, &scene, hosted).await;
     })
     .await;
 }
@@ -355,6 +382,30 @@ async fn retries_that_are_due_run_during_an_alarm() {
         gateway.handled.reach(bodies.len()).await;
         assert_eq!(sorted(gateway.handled.bodies()), sorted(bodies));
     }
+}
+
+#[tokio::test]
+async fn due_retries_that_wait_behind_one_that_cannot_be_moved_are_a_stall() {
+    let scene = Scene::on(Broker::start().await.unwrap()).await;
+    let (queue, calls) = (scene.adopted("classic", []).await, Calls::default());
+    let start = async |host: Host| {
+        let started = host.start(scene.broker.url(), queue.clone(), quick(), &calls);
+        started.await.unwrap()
+    };
+    start(Host::Worker).await.stop().await;
+    for number in 0..5 {
+        hold(&scene, "wait.aside", &format!("bad {number}")).await;
+    }
+    let raise = ["set_disk_free_limit", "1000000GB"];
+    scene.broker.ctl(&raise).await.unwrap();
+    Host::each(async |host| {
+        let hosted = start(host).await;
+        until_true("a stall", || {
+            hosted.health.consumers()[0].1 == Status::Stalled(ErrorKind::Blocked)
+        })
+        .await;
+    })
+    .await;
 }
 
 #[tokio::test]
