@@ -145,7 +145,12 @@ impl Room {
         let Some(sent) = &mut self.last_send else {
             return Continue(0);
         };
-        let seen = deliveries.copies.wrapping_sub(self.before.copies);
+        let (before, shared) = (self.before, work.consumers > 1);
+        let seen = match sent.was_a_try && shared {
+            // Other processes' copies arrive here too, so only more room shows that it did.
+            true => (deliveries.most_unsettled).saturating_sub(before.most_unsettled),
+            false => deliveries.copies.wrapping_sub(before.copies),
+        };
         let copies = sent.count.saturating_sub(seen);
         sent.shortest = sent.shortest.min(work.ready as usize);
         let mut outcome = Continue(0);
@@ -166,10 +171,9 @@ impl Room {
                 false => Continue(copies),
             };
         } else if copies > 0 && sent.was_a_try {
-            let shared = work.consumers > 1;
             self.caution = Some(Caution {
                 until: now + if shared { CAUTION } else { LONG_CAUTION },
-                all_copies: Some(deliveries.copies.saturating_add(copies)),
+                all_copies: (!shared).then(|| deliveries.copies.saturating_add(copies)),
             });
         }
         self.last_send = None;
@@ -332,6 +336,13 @@ mod tests {
     fn nothing_is_sent_while_a_try_is_on_its_way() {
         let (mut room, now) = after(Step::Try, 1, deliveries(16, 16, 16));
         assert_eq!(room.next(shared(0), deliveries(16, 0, 16), now), Step::Wait);
+    }
+
+    #[test]
+    fn a_copy_from_another_process_is_not_taken_for_the_one_that_was_tried() {
+        let (mut room, now) = after(Step::Try, 1, deliveries(4, 4, 4));
+        let full = deliveries(9, 4, 4);
+        assert_eq!(room.next(shared(0), full, now + TRANSIT), Step::Wait);
     }
 
     #[test]
