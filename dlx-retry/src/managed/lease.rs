@@ -137,8 +137,10 @@ impl Leases<'_> {
             return;
         };
         let failures = self.failures.entry(name.clone()).or_default();
-        // A missing queue is the repair's business, and one lost connection is no news.
-        if error.kind() != ErrorKind::NotFound && (!error.is_transient() || failures.in_a_row > 0) {
+        // A missing queue is the repair's business. One other failure is no news: the connection
+        // may have been lost, or the queue deleted, just then.
+        let lasting = error.kind() == ErrorKind::Permission || failures.in_a_row > 0;
+        if error.kind() != ErrorKind::NotFound && lasting {
             let what = "cannot keep a queue in use, so an `expires` policy would delete it";
             self.trouble.report(what, &error.clone().context(name));
         }
