@@ -3,6 +3,10 @@
 //! Only a message in this very queue can show that. So one is copied, which makes the original a
 //! spare, and the spare is requeued until it has been delivered more often than any other.
 
+use std::time::Duration;
+
+use tokio::time::Instant;
+
 use super::Id;
 use super::copier::Copier;
 use super::lanes::{self, Lanes, Taken};
@@ -16,13 +20,29 @@ const FRONT: (usize, usize) = (4 * MAX_PAGE, 2 * PAGE_BYTES);
 const MARGIN: u32 = 3;
 /// Each is a round trip. Past this, copies start the counts afresh.
 const MOST_REQUEUES: u32 = 50;
+/// A policy may change, so later walks rely on a test only for this long.
+const PROOF_KEPT: Duration = Duration::from_secs(600);
+
+/// What a test that was passed has shown.
+#[derive(Clone, Copy)]
+pub(super) struct Proof {
+    requeues: u32,
+    at: Instant,
+}
+
+impl Proof {
+    /// Whether a message with this count is known to survive one more requeue.
+    pub(super) fn covers(self, delivery_count: u32) -> bool {
+        delivery_count < self.requeues && self.at.elapsed() < PROOF_KEPT
+    }
+}
 
 /// Gives the spare's id if requeuing is harmless. Its copy is then at the back of the queue.
 pub(super) async fn run(
     copier: &Copier<'_>,
     lanes: &mut Lanes<'_>,
     front: &mut Vec<Taken>,
-) -> Result<Option<Id>, Error> {
+) -> Result<Option<(Id, Proof)>, Error> {
     // A requeued message goes behind those requeued earlier, so we have to hold all of those for
     // the spare to come straight back.
     let mut bytes = 0;
@@ -59,5 +79,6 @@ pub(super) async fn run(
         }
     }
     lanes::ack(&[spare.tag]).await?;
-    Ok(Some(id))
+    let at = Instant::now();
+    Ok(Some((id, Proof { requeues, at })))
 }

@@ -86,6 +86,8 @@ pub struct ParkingLot {
     write_refusal: Mutex<Option<Error>>,
     /// How many messages the broker has kept out of sight after we requeued them.
     hidden: AtomicU64,
+    /// Lets a replay read in full pages what its selection has just requeued.
+    limit_proof: Mutex<Option<limit_test::Proof>>,
 }
 
 impl ParkingLot {
@@ -110,6 +112,7 @@ impl ParkingLot {
             publishing,
             copying,
             write_refusal: Mutex::default(),
+            limit_proof: Mutex::default(),
             hidden: AtomicU64::new(0),
         };
         match lock::take(&mut lot.declarer(), &lot.names).await {

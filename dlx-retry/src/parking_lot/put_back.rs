@@ -17,8 +17,8 @@ use super::copier::Copier;
 use super::lanes::{Lanes, Taken};
 use super::reader::{MAX_PAGE, PAGE_BYTES, PAGES_FOR_ORDER};
 use super::{Id, Parked, ParkingLot, limit_test};
-use crate::Error;
 use crate::amqp::Version;
+use crate::{Error, lock};
 
 const FIRST_WITH_FREE_REQUEUE: Version = Version([4, 3, 0]);
 /// Above this, a walk that stops early doesn't go on to the end to restore the order.
@@ -103,7 +103,9 @@ impl<'a> PutBack<'a> {
     /// Whether this message may be at a delivery limit, where one more kill would drop it.
     pub(super) fn is_fragile(&self, taken: &Taken) -> bool {
         let untested = self.requeue_is_risky || requeue_is_free(self.lot);
-        taken.delivery_count > 0 && untested && self.copier.is_ok()
+        let count = taken.delivery_count;
+        let covered = || lock(&self.lot.limit_proof).is_some_and(|proof| proof.covers(count));
+        count > 0 && untested && self.copier.is_ok() && !covered()
     }
 
     pub(super) fn has_copied(&self) -> bool {
@@ -124,10 +126,11 @@ impl<'a> PutBack<'a> {
         if let Ok(copier) = &self.copier
             && self.is_long
             && self.requeue_is_risky
-            && let Some(spare) = limit_test::run(copier, lanes, front).await?
+            && let Some((spare, proof)) = limit_test::run(copier, lanes, front).await?
         {
             (self.copying, self.requeue_is_risky) = (false, false);
             self.displaced = Some((spare, lanes.place()));
+            *lock(&self.lot.limit_proof) = Some(proof);
         }
         Ok(())
     }
