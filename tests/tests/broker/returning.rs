@@ -386,26 +386,29 @@ async fn retries_that_are_due_run_during_an_alarm() {
 
 #[tokio::test]
 async fn due_retries_that_wait_behind_one_that_cannot_be_moved_are_a_stall() {
-    let scene = Scene::on(Broker::start().await.unwrap()).await;
-    let (queue, calls) = (scene.adopted("classic", []).await, Calls::default());
-    let start = async |host: Host| {
-        let started = host.start(scene.broker.url(), queue.clone(), quick(), &calls);
-        started.await.unwrap()
-    };
-    start(Host::Worker).await.stop().await;
-    for number in 0..5 {
-        hold(&scene, "wait.aside", &format!("bad {number}")).await;
+    let mut scene = Scene::on(Broker::start().await.unwrap()).await;
+    let (url, calls) = (scene.broker.url().to_owned(), Calls::default());
+    let mut waiting = Vec::new();
+    for host in Host::BOTH {
+        // A queue each: a worker leaves the aside queue to whoever holds a message from it.
+        scene.queue = scene.name(&format!("{host:?}"));
+        let queue = scene.adopted("classic", []).await;
+        let declaring = host.start(&url, queue.clone(), quick(), &calls).await;
+        declaring.unwrap().stop().await;
+        for number in 0..5 {
+            hold(&scene, "wait.aside", &format!("bad {number}")).await;
+        }
+        waiting.push((host, queue));
     }
     let raise = ["set_disk_free_limit", "1000000GB"];
     scene.broker.ctl(&raise).await.unwrap();
-    Host::each(async |host| {
-        let hosted = start(host).await;
+    for (host, queue) in waiting {
+        let hosted = host.start(&url, queue, quick(), &calls).await.unwrap();
         until_true("a stall", || {
             hosted.health.consumers()[0].1 == Status::Stalled(ErrorKind::Blocked)
         })
         .await;
-    })
-    .await;
+    }
 }
 
 #[tokio::test]
