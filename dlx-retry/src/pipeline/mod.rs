@@ -53,6 +53,7 @@ use crate::message::Delivered;
 use crate::progress::Progress;
 use crate::record::{Envelope, History};
 use crate::schedule::Holding;
+use crate::scheduling::step_aside;
 use crate::telemetry::{attempt_span, record_failure};
 use crate::verdict::{Abilities, Case, Destination, IfStuck, Verdict};
 use crate::{Cause, Error, HandlerResult, Message, Outcome, Reason, lock};
@@ -262,7 +263,11 @@ impl Pipeline {
             // A job that is done at once needs no timer.
             match poll_immediate(&mut settling).await {
                 Some(settled) => settled,
-                None => Box::pin(self.noting_slowness(&job, settling)).await,
+                None => {
+                    // It may have stopped to let other tasks run, which polling it now would undo.
+                    step_aside().await;
+                    Box::pin(self.noting_slowness(&job, settling)).await
+                }
             }
         };
         let outcome = match settled {
