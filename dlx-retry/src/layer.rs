@@ -264,7 +264,7 @@ impl Service<Delivery> for DeadLetter {
             .admit(delivery, Source::WorkQueue, &shared.line);
         let pass = self.ticket.take().map(Pass::Ticket);
         let processed = async move {
-            let outcome = shared.pipeline.process(job, pass).await;
+            let outcome = shared.pipeline.process(&job, pass).await;
             shared.calls.end().await;
             outcome
         };

@@ -265,6 +265,19 @@ impl Scene {
         until(&format!("a message in {queue}"), get).await.delivery
     }
 
+    /// Takes the first messages of a queue and closes the channel, as a worker that is killed does.
+    pub async fn interrupt(&self, queue: &str, count: usize) {
+        let channel = self.connection.create_channel().await.unwrap();
+        for _ in 0..count {
+            let get = || async {
+                let got = channel.basic_get(queue.into(), Default::default());
+                got.await.unwrap()
+            };
+            until(&format!("a message in {queue}"), get).await;
+        }
+        channel.close(200, "done".into()).await.unwrap();
+    }
+
     /// Waits for a parked message, and removes it.
     pub async fn parked(&self) -> Delivery {
         self.take(&self.name("parked")).await

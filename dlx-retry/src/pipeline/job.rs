@@ -80,6 +80,10 @@ pub(crate) struct Job {
 }
 
 impl Job {
+    pub(crate) fn has_run(&self) -> bool {
+        self.ran.load(Ordering::Relaxed)
+    }
+
     pub(super) fn is_lost(&self) -> bool {
         self.acker.poisoned()
             || self

@@ -23,7 +23,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, poll_immediate};
+use futures_util::future::{BoxFuture, join_all, poll_immediate};
 use lapin::message::Delivery;
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::{Instant, sleep_until};
@@ -254,11 +254,11 @@ impl Pipeline {
     }
 
     /// Settles the job. It fails only if the service is broken.
-    pub(crate) async fn process(&self, job: Job, pass: Option<Pass>) -> Result<Outcome, Error> {
+    pub(crate) async fn process(&self, job: &Job, pass: Option<Pass>) -> Result<Outcome, Error> {
         let _unsettled = self.progress.unsettled();
         let mut fault = None;
         let settled = {
-            let settling = AssertUnwindSafe(self.settle(&job, pass, &mut fault));
+            let settling = AssertUnwindSafe(self.settle(job, pass, &mut fault));
             let mut settling = pin!(settling.catch_unwind());
             // A job that is done at once needs no timer.
             match poll_immediate(&mut settling).await {
@@ -266,21 +266,26 @@ impl Pipeline {
                 None => {
                     // It may have stopped to let other tasks run, which polling it now would undo.
                     step_aside().await;
-                    Box::pin(self.noting_slowness(&job, settling)).await
+                    Box::pin(self.noting_slowness(job, settling)).await
                 }
             }
         };
         let outcome = match settled {
             Ok(outcome) => outcome,
-            Err(panic) => Ok(Box::pin(self.after_panic(&job, panicked(panic), &mut fault)).await),
+            Err(panic) => Ok(Box::pin(self.after_panic(job, panicked(panic), &mut fault)).await),
         };
         if outcome == Ok(Outcome::Abandoned) {
-            self.pardon(&job);
+            self.pardon(job);
         }
         if let (Some(observe), Ok(outcome)) = (&self.settings.observer, &outcome) {
             observe(&job.message, *outcome, fault.as_ref());
         }
         outcome
+    }
+
+    /// Settles jobs that are only to be moved, so that their copies are confirmed together.
+    async fn process_all(&self, jobs: &[Job]) {
+        join_all(jobs.iter().map(|job| self.process(job, None))).await;
     }
 
     async fn noting_slowness(
@@ -304,6 +309,7 @@ impl Pipeline {
     /// The user's code also runs where no call of ours is, as in the destructor of a handler that
     /// timed out. The delivery must be settled all the same.
     async fn after_panic(&self, job: &Job, panic: BoxError, noted: &mut Option<Fault>) -> Outcome {
+        drop(lock(&job.hold).take());
         if job.is_settled.load(Ordering::Relaxed) {
             return Outcome::Abandoned;
         }
@@ -487,7 +493,7 @@ impl Pipeline {
     fn pardon(&self, job: &Job) {
         if !job.pardoned.swap(true, Ordering::Relaxed) {
             let fingerprint = job.message.fingerprint();
-            lock(&self.pardons).grant(fingerprint, job.ran.load(Ordering::Relaxed));
+            lock(&self.pardons).grant(fingerprint, job.has_run());
         }
     }
 

@@ -6,7 +6,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
@@ -139,10 +138,10 @@ impl<'a> Returner<'a> {
         while moves.len() < count
             && let Some(got) = self.aside.get(&pipeline.queue.topology.names.aside).await?
         {
-            let job = pipeline.admit(got, Source::Returning, self.line);
-            moves.push(pipeline.process(job, None));
+            moves.push(pipeline.admit(got, Source::Returning, self.line));
         }
-        Ok(join_all(moves).await.len())
+        pipeline.process_all(&moves).await;
+        Ok(moves.len())
     }
 
     /// `alone` is for a loop that may count on one handler running at a time.
@@ -159,7 +158,7 @@ impl<'a> Returner<'a> {
             };
             let job = pipeline.admit(got, Source::AsideQueue, &line);
             // The loop hears of a broken service from its own next call.
-            let _ = pipeline.process(job, pass).await;
+            let _ = pipeline.process(&job, pass).await;
             drop(open_call);
         };
         self.run = Some(tokio::spawn(run.in_current_span()));
@@ -181,10 +180,9 @@ impl<'a> Returner<'a> {
             self.can_take_back = Some(true);
             let Some(got) = got else { break };
             copies -= usize::from(got.exchange.as_str() == names.moves);
-            let job = pipeline.admit(got, Source::TakenBack, self.line);
-            moves.push(pipeline.process(job, None));
+            moves.push(pipeline.admit(got, Source::TakenBack, self.line));
         }
-        join_all(moves).await;
+        pipeline.process_all(&moves).await;
         Ok(())
     }
 }

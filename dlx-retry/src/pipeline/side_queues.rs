@@ -7,7 +7,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use lapin::message::Delivery;
 use lapin::options::BasicNackOptions;
 use tokio::time::{Instant, sleep, timeout};
@@ -144,7 +143,7 @@ impl Pipeline {
                 break;
             };
             let job = self.admit(got, Source::Suspects, fetcher.line);
-            self.process(job, Some(Pass::Alone(alone))).await?;
+            self.process(&job, Some(Pass::Alone(alone))).await?;
         }
         Ok(true)
     }
@@ -169,9 +168,10 @@ impl Pipeline {
             while jobs.len() < FORWARD_BATCH
                 && let Some(got) = self.take_own(fetcher, SideQueue::Forward).await?
             {
-                jobs.push(self.process(self.admit(got, Source::Forward, fetcher.line), None));
+                jobs.push(self.admit(got, Source::Forward, fetcher.line));
             }
-            if join_all(jobs).await.len() < FORWARD_BATCH {
+            self.process_all(&jobs).await;
+            if jobs.len() < FORWARD_BATCH {
                 break;
             }
         }

@@ -23,6 +23,16 @@ const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// How long a try waits for its delivery.
 const DELIVERY_WAIT: Duration = Duration::from_secs(1);
 
+/// What became of one delivery during a pause.
+enum Tried {
+    Succeeded,
+    Failed,
+    /// It was moved without being run, which says nothing about the outage.
+    NotRun,
+    /// Its move may wait for an alarm that only our consuming can clear, so we go on without it.
+    Stuck,
+}
+
 impl Supervisor {
     /// Returns when the consumer should consume again, or the worker is shutting down. `narrow` is
     /// the subscription for the pause, which the caller ends once it has another.
@@ -61,7 +71,7 @@ impl Supervisor {
             let (job, pass) = self.admit(delivery, &self.line);
             let channel = narrow.channel.clone();
             let processed = async move {
-                drop(pipeline.process(job, pass).await);
+                drop(pipeline.process(&job, pass).await);
                 // The last handle closes the channel.
                 drop(channel);
             };
@@ -124,7 +134,8 @@ impl Supervisor {
         last_tried: &mut Option<u64>,
     ) -> Result<Option<&'static str>, Error> {
         let behind = fetcher.depth(self.queue_name()).await? as usize;
-        for _ in 0..outage.threshold.min(behind + 1) {
+        let mut tries_left = outage.threshold.min(behind + 1);
+        while tries_left > 0 {
             let Ok(next) = timeout(DELIVERY_WAIT, subscription.deliveries.next()).await else {
                 return Ok(Some(match behind {
                     0 => "the queue is empty",
@@ -136,9 +147,10 @@ impl Supervisor {
                 .try_one(delivery, subscription, behind == 0, last_tried)
                 .await
             {
-                Some(Outcome::Handled) => return Ok(Some("a message succeeded")),
-                Some(_) => {}
-                None => {
+                Tried::Succeeded => return Ok(Some("a message succeeded")),
+                Tried::Failed => tries_left -= 1,
+                Tried::NotRun => {}
+                Tried::Stuck => {
                     let wider = self.subscribe_narrowly().await?;
                     self.end(std::mem::replace(subscription, wider)).await;
                     break;
@@ -148,30 +160,34 @@ impl Supervisor {
         Ok(None)
     }
 
-    /// Gives `None` if its move is stuck. That may wait for an alarm that only our consuming can
-    /// clear, so we go on without it.
     async fn try_one(
         &self,
         delivery: Delivery,
         subscription: &Subscription,
         alone: bool,
         last_tried: &mut Option<u64>,
-    ) -> Option<Outcome> {
+    ) -> Tried {
         let pipeline = Arc::clone(&self.pipeline);
         let mut job = pipeline.admit(delivery, self.source, &self.line);
         let fingerprint = job.message.fingerprint();
         // One message that keeps failing by itself is a bad message, and spends its retries.
-        let charged = last_tried.replace(fingerprint) == Some(fingerprint) && alone;
-        job.charged_probe = Some(charged);
+        job.charged_probe = Some(alone && *last_tried == Some(fingerprint));
+        let job = Arc::new(job);
 
         let move_waits = self.pipeline.move_waits.notified();
-        let channel = subscription.channel.clone();
-        let processed = async move { (pipeline.process(job, None).await, channel).0 };
-        tokio::select! {
-            outcome = self.jobs.spawn(processed.in_current_span()) => {
-                Some(outcome.ok().and_then(Result::ok).unwrap_or(Outcome::Abandoned))
-            }
-            () = move_waits => None,
+        let (channel, running) = (subscription.channel.clone(), job.clone());
+        let processed = async move { (pipeline.process(&running, None).await, channel).0 };
+        let tried = tokio::select! {
+            outcome = self.jobs.spawn(processed.in_current_span()) => match outcome {
+                Ok(Ok(Outcome::Handled)) => Tried::Succeeded,
+                Ok(Ok(_)) if !job.has_run() => Tried::NotRun,
+                _ => Tried::Failed,
+            },
+            () = move_waits => Tried::Stuck,
+        };
+        if job.has_run() {
+            *last_tried = Some(fingerprint);
         }
+        tried
     }
 }

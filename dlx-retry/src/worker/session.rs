@@ -232,7 +232,7 @@ impl<'a> Session<'a> {
         let (job, pass) = supervisor.admit(delivery, &self.line);
         // A broken service reaches the supervisor through `Pipeline::broken`.
         self.jobs
-            .spawn(async move { drop(pipeline.process(job, pass).await) }.in_current_span());
+            .spawn(async move { drop(pipeline.process(&job, pass).await) }.in_current_span());
     }
 }
 

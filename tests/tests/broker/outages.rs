@@ -203,6 +203,34 @@ async fn a_backlog_that_is_set_aside_outlasts_a_ttl_that_a_policy_gives_the_asid
     assert_eq!(database.handled.count(), bodies.len());
 }
 
+#[tokio::test]
+async fn messages_that_are_only_moved_do_not_use_up_the_tries_of_a_pause() {
+    let tries_reach_the_handler = async |adopted: bool| {
+        let (scene, database) = (Scene::new().await, Database::default());
+        let (queue, backlog) = match adopted {
+            true => (scene.adopted("classic", []).await, scene.name("wait.aside")),
+            false => (Queue::new(&scene.queue), scene.queue.clone()),
+        };
+        let consumer = database.consumer(queue, policy("1s").retries(5));
+        let worker = scene.start(consumer.pause_on_outage(3)).await;
+        let bodies = scene.publish_many("order", 200).await;
+        scene.logged("paused").await;
+        scene.reach_depth(&backlog, 199).await;
+
+        // A message that was interrupted twice goes to the suspects queue without being run.
+        for _ in 0..2 {
+            scene.interrupt(&backlog, 40).await;
+        }
+        database.calls.reach(database.calls.count() + 3).await;
+        database.recover_and_handle(&bodies).await;
+        scene.finish(worker).await;
+    };
+    tokio::join!(
+        tries_reach_the_handler(true),
+        tries_reach_the_handler(false)
+    );
+}
+
 /// Starts a consumer that pauses, on someone else's queue, and feeds it until it has been paused
 /// for longer than any expiry in these tests.
 async fn outlasts_a_long_pause(auto_delete: bool, arguments: lapin::types::FieldTable) {
@@ -212,18 +240,21 @@ async fn outlasts_a_long_pause(auto_delete: bool, arguments: lapin::types::Field
         auto_delete,
         ..Default::default()
     };
-    let consumer = || {
-        let consumer = database.consumer(Queue::existing(&scene.queue), policy("1s").retries(5));
-        consumer.pause_on_outage(3)
-    };
-    // The first start declares the rest, which may take longer than the expiry.
-    scene.declare(&scene.queue, table([])).await;
-    scene.start(consumer()).await.stop().await;
-    scene.delete_queue(&scene.queue).await;
-    let name = scene.queue.as_str().into();
-    let declared = scene.channel.queue_declare(name, options, arguments);
+    let name = || scene.queue.as_str().into();
+    let declared = scene.channel.queue_declare(name(), options, arguments);
     declared.await.unwrap();
-    let worker = scene.start(consumer()).await;
+    // The worker may take longer to start than the queue takes to expire.
+    let (options, arguments) = Default::default();
+    let subscribed = scene
+        .channel
+        .basic_consume(name(), "".into(), options, arguments);
+    let keeps_it_in_use = subscribed.await.unwrap();
+    let consumer = database.consumer(Queue::existing(&scene.queue), policy("1s").retries(5));
+    let worker = scene.start(consumer.pause_on_outage(3)).await;
+    let cancelled = scene
+        .channel
+        .basic_cancel(keeps_it_in_use.tag(), Default::default());
+    cancelled.await.unwrap();
     let mut bodies = Vec::new();
     for batch in 0..10 {
         bodies.extend(scene.publish_many(&format!("order {batch}"), 10).await);
