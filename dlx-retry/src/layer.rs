@@ -256,7 +256,8 @@ impl Service<Delivery> for DeadLetter {
     fn call(&mut self, delivery: Delivery) -> Self::Future {
         let shared = self.shared.clone();
         let queue = &shared.pipeline.queue;
-        if queue.has_aside_queue() {
+        let is_watched = queue.has_aside_queue();
+        if is_watched {
             shared.calls.begin(&delivery, &queue.topology.names);
         }
         let job = shared
@@ -265,7 +266,9 @@ impl Service<Delivery> for DeadLetter {
         let pass = self.ticket.take().map(Pass::Ticket);
         let processed = async move {
             let outcome = shared.pipeline.process(&job, pass).await;
-            shared.calls.end().await;
+            if is_watched {
+                shared.calls.end().await;
+            }
             outcome
         };
         self.shared

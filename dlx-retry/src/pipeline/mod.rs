@@ -23,7 +23,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, join_all, poll_immediate};
+use futures_util::future::{BoxFuture, join_all};
 use lapin::message::Delivery;
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::{Instant, sleep_until};
@@ -53,7 +53,6 @@ use crate::message::Delivered;
 use crate::progress::Progress;
 use crate::record::{Envelope, History};
 use crate::schedule::Holding;
-use crate::scheduling::step_aside;
 use crate::telemetry::{attempt_span, record_failure};
 use crate::verdict::{Abilities, Case, Destination, IfStuck, Verdict};
 use crate::{Cause, Error, HandlerResult, Message, Outcome, Reason, lock};
@@ -259,16 +258,8 @@ impl Pipeline {
         let mut fault = None;
         let settled = {
             let settling = AssertUnwindSafe(self.settle(job, pass, &mut fault));
-            let mut settling = pin!(settling.catch_unwind());
-            // A job that is done at once needs no timer.
-            match poll_immediate(&mut settling).await {
-                Some(settled) => settled,
-                None => {
-                    // It may have stopped to let other tasks run, which polling it now would undo.
-                    step_aside().await;
-                    Box::pin(self.noting_slowness(job, settling)).await
-                }
-            }
+            self.noting_slowness(job, pin!(settling.catch_unwind()))
+                .await
         };
         let outcome = match settled {
             Ok(outcome) => outcome,
@@ -288,21 +279,30 @@ impl Pipeline {
         join_all(jobs.iter().map(|job| self.process(job, None))).await;
     }
 
+    /// Polls `settling` once for each wake-up, since a second poll would undo its `step_aside`.
     async fn noting_slowness(
         &self,
         job: &Job,
-        mut settling: impl Future<Output = Settled> + Unpin,
+        settling: impl Future<Output = Settled> + Unpin,
     ) -> Settled {
-        tokio::select! {
+        let mut is_slow = false;
+        // A job that is done at once never starts this, and so needs no timer.
+        let noting = async {
+            Box::pin(sleep_until(job.arrived + SLOW)).await;
+            self.timeout.note_slow(&job.message, job.arrived);
+            is_slow = true;
+            std::future::pending().await
+        };
+        let settled = tokio::select! {
             biased;
-            settled = &mut settling => return settled,
-            () = sleep_until(job.arrived + SLOW) => {}
+            settled = settling => settled,
+            never = noting => never,
+        };
+        if is_slow {
+            let requeued = matches!(settled, Ok(Ok(Outcome::Requeued)));
+            self.timeout
+                .note_settled(&job.message, job.arrived, requeued);
         }
-        self.timeout.note_slow(&job.message, job.arrived);
-        let settled = settling.await;
-        let requeued = matches!(settled, Ok(Ok(Outcome::Requeued)));
-        self.timeout
-            .note_settled(&job.message, job.arrived, requeued);
         settled
     }
 
