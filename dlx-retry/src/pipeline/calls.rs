@@ -12,18 +12,18 @@ use crate::topology::Names;
 
 #[derive(Default)]
 pub(crate) struct Calls {
-    counts: Mutex<Counts>,
+    seen: Mutex<Seen>,
     kept_open: Mutex<Option<oneshot::Receiver<()>>>,
 }
 
 #[derive(Default)]
-struct Counts {
+struct Seen {
     deliveries: Deliveries,
     /// A call takes up prefetch only while its acker is usable: it can outlive its ack or its channel.
     ackers: Vec<Acker>,
 }
 
-impl Counts {
+impl Seen {
     fn update(&mut self) -> &mut Deliveries {
         self.ackers.retain(Acker::usable);
         let deliveries = &mut self.deliveries;
@@ -35,19 +35,19 @@ impl Counts {
 
 impl Calls {
     pub(crate) fn begin(&self, delivery: &Delivery, names: &Names) {
-        let mut counts = lock(&self.counts);
-        counts.ackers.push(delivery.acker.clone());
+        let mut seen = lock(&self.seen);
+        seen.ackers.push(delivery.acker.clone());
         let is_a_copy = delivery.exchange.as_str() == names.moves;
-        let deliveries = &mut counts.deliveries;
+        let deliveries = &mut seen.deliveries;
         deliveries.arrived = deliveries.arrived.wrapping_add(1);
-        deliveries.copies = deliveries.copies.wrapping_add(is_a_copy.into());
+        deliveries.copies += u64::from(is_a_copy);
         if delivery.delivery_tag == 1 {
             // A new channel may have a smaller prefetch.
             deliveries.most_unsettled = 0;
         }
         // Only now and then, so that a call costs the same at any prefetch.
-        if 2 * deliveries.most_unsettled < counts.ackers.len() {
-            counts.update();
+        if 2 * deliveries.most_unsettled < seen.ackers.len() {
+            seen.update();
         }
     }
 
@@ -67,14 +67,14 @@ impl Calls {
     }
 
     pub(super) fn deliveries(&self) -> Deliveries {
-        *lock(&self.counts).update()
+        *lock(&self.seen).update()
     }
 
     /// Forgets that the loop ever had more room than `most`, or than it uses now.
     pub(super) fn forget_room_above(&self, most: usize) {
-        let mut counts = lock(&self.counts);
-        let known = &mut counts.deliveries.most_unsettled;
+        let mut seen = lock(&self.seen);
+        let known = &mut seen.deliveries.most_unsettled;
         *known = most.min(*known);
-        counts.update();
+        seen.update();
     }
 }

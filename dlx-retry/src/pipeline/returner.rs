@@ -117,10 +117,8 @@ impl<'a> Returner<'a> {
                 if self.can_take_back.is_none() {
                     self.take_back(1, 1).await?;
                 }
-                // The active consumer may not know that it is, until it is delivered something.
-                let must =
-                    step == Step::Nudge && self.room.aside_queue_is_unattended(Instant::now());
-                usize::from(must || self.can_take_back == Some(true))
+                let can_take_back = self.can_take_back == Some(true);
+                usize::from(self.room.may_risk(step, can_take_back, Instant::now()))
             }
             Step::Send(count) => count.min(waiting as usize),
         };

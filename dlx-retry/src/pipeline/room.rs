@@ -30,8 +30,8 @@ const UNATTENDED: Duration = Duration::from_secs(30);
 pub(super) struct Deliveries {
     /// All of them so far. It wraps.
     pub(super) arrived: usize,
-    /// Those of them that a move put in the work queue. It wraps.
-    pub(super) copies: usize,
+    /// Those of them that a move put in the work queue.
+    pub(super) copies: u64,
     pub(super) unsettled: usize,
     /// The loop's prefetch is at least this.
     pub(super) most_unsettled: usize,
@@ -86,7 +86,7 @@ struct Sent {
 struct Caution {
     until: Instant,
     /// The `Deliveries::copies` which would show that the copy was only late.
-    all_copies: Option<usize>,
+    all_copies: Option<u64>,
 }
 
 impl Room {
@@ -100,7 +100,13 @@ impl Room {
         self.aside = Some((ready, not_fallen.map_or(now, |(_, since)| since)));
     }
 
-    pub(super) fn aside_queue_is_unattended(&self, now: Instant) -> bool {
+    /// Whether a `Try` or a `Nudge` may go, though its copy could be left waiting in the work queue.
+    pub(super) fn may_risk(&self, step: Step, can_take_back: bool, now: Instant) -> bool {
+        // The active consumer may not know that it is, until it is delivered something.
+        can_take_back || (step == Step::Nudge && self.aside_queue_is_unattended(now))
+    }
+
+    fn aside_queue_is_unattended(&self, now: Instant) -> bool {
         (self.aside).is_some_and(|(_, since)| now >= since + UNATTENDED)
     }
 
@@ -149,33 +155,37 @@ impl Room {
         let seen = match sent.was_a_try && shared {
             // Other processes' copies arrive here too, so only more room shows that it did.
             true => (deliveries.most_unsettled).saturating_sub(before.most_unsettled),
-            false => deliveries.copies.wrapping_sub(before.copies),
+            false => (deliveries.copies - before.copies) as usize,
         };
         let copies = sent.count.saturating_sub(seen);
         sent.shortest = sent.shortest.min(work.ready as usize);
-        let mut outcome = Continue(0);
-        if copies > 0 && sent.shortest > 0 {
+        let outcome = if copies == 0 {
+            Continue(0)
+        } else if sent.shortest > 0 {
             if now < sent.at + STRANDED {
                 return Break(Step::Wait);
             }
-            let among = sent.shortest.min(2 * BATCH);
-            outcome = Break(Step::TakeBack { copies, among });
             self.caution = Some(Caution {
                 until: now + CAUTION,
                 all_copies: None,
             });
-        } else if copies > 0 && now < sent.at + TRANSIT {
+            let among = sent.shortest.min(2 * BATCH);
+            Break(Step::TakeBack { copies, among })
+        } else if now < sent.at + TRANSIT {
             // A further copy could be mistaken for the one that we tried.
             return match sent.was_a_try {
                 true => Break(Step::Wait),
                 false => Continue(copies),
             };
-        } else if copies > 0 && sent.was_a_try {
-            self.caution = Some(Caution {
-                until: now + if shared { CAUTION } else { LONG_CAUTION },
-                all_copies: (!shared).then(|| deliveries.copies.saturating_add(copies)),
-            });
-        }
+        } else {
+            if sent.was_a_try {
+                self.caution = Some(Caution {
+                    until: now + if shared { CAUTION } else { LONG_CAUTION },
+                    all_copies: (!shared).then(|| deliveries.copies + copies as u64),
+                });
+            }
+            Continue(0)
+        };
         self.last_send = None;
         outcome
     }
@@ -183,7 +193,7 @@ impl Room {
     /// `before` is what `next` was given, and `now` is when the last copy was confirmed.
     pub(super) fn sent(&mut self, step: Step, count: usize, before: Deliveries, now: Instant) {
         if let Some(all) = (self.caution.as_mut()).and_then(|it| it.all_copies.as_mut()) {
-            *all = all.saturating_add(count);
+            *all += count as u64;
         }
         self.before = before;
         self.last_send = Some(Sent {
@@ -208,7 +218,7 @@ mod tests {
     fn deliveries(arrived: usize, unsettled: usize, most_unsettled: usize) -> Deliveries {
         Deliveries {
             arrived,
-            copies: arrived,
+            copies: arrived as u64,
             unsettled,
             most_unsettled,
         }
@@ -359,6 +369,18 @@ mod tests {
             Step::Wait
         );
         assert_eq!(room.next(OURS_ALONE, deliveries(6, 4, 4), later), Step::Try);
+    }
+
+    #[test]
+    fn a_copy_that_cannot_be_taken_back_is_risked_only_to_nudge_for_an_unattended_queue() {
+        let (mut room, now) = (Room::default(), Instant::now());
+        room.note_aside_queue(1, now);
+        let risked = |can_take_back, now| {
+            [Step::Try, Step::Nudge].map(|step| room.may_risk(step, can_take_back, now))
+        };
+        assert_eq!(risked(true, now), [true, true]);
+        assert_eq!(risked(false, now), [false, false]);
+        assert_eq!(risked(false, now + UNATTENDED), [false, true]);
     }
 
     #[test]
