@@ -32,8 +32,8 @@ pub(super) struct Proof {
 
 impl Proof {
     /// Whether a message with this count is known to survive one more requeue.
-    pub(super) fn covers(self, delivery_count: u32) -> bool {
-        delivery_count < self.requeues && self.at.elapsed() < PROOF_KEPT
+    pub(super) fn covers(self, delivery_count: u32, now: Instant) -> bool {
+        delivery_count < self.requeues && now < self.at + PROOF_KEPT
     }
 }
 
@@ -81,4 +81,17 @@ pub(super) async fn run(
     lanes::ack(&[spare.tag]).await?;
     let at = Instant::now();
     Ok(Some((id, Proof { requeues, at })))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_proof_covers_only_counts_that_the_spare_survived_and_only_for_a_while() {
+        let (requeues, at) = (3, Instant::now());
+        let covered = |now| [2, 3].map(|count| Proof { requeues, at }.covers(count, now));
+        assert_eq!(covered(at), [true, false]);
+        assert_eq!(covered(at + PROOF_KEPT), [false, false]);
+    }
 }

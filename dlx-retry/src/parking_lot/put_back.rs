@@ -12,6 +12,8 @@
 
 use std::sync::atomic::Ordering;
 
+use tokio::time::Instant;
+
 use super::backup::{self, Backup};
 use super::copier::Copier;
 use super::lanes::{Lanes, Taken};
@@ -104,7 +106,8 @@ impl<'a> PutBack<'a> {
     pub(super) fn is_fragile(&self, taken: &Taken) -> bool {
         let untested = self.requeue_is_risky || requeue_is_free(self.lot);
         let count = taken.delivery_count;
-        let covered = || lock(&self.lot.limit_proof).is_some_and(|proof| proof.covers(count));
+        let covered =
+            || lock(&self.lot.limit_proof).is_some_and(|proof| proof.covers(count, Instant::now()));
         count > 0 && untested && self.copier.is_ok() && !covered()
     }
 
