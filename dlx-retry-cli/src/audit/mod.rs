@@ -17,7 +17,7 @@ mod work_queue;
 use dlx_retry::Topology;
 use serde::Serialize;
 
-pub(crate) use self::replay::{Waiting, waiting};
+pub(crate) use self::replay::{Limits, Waiting, limits, waiting};
 pub(crate) use self::shield::Shield;
 use crate::management::Snapshot;
 

@@ -1,5 +1,7 @@
 //! Whether a work queue keeps the messages that wait in it, as a replay at full speed needs.
 
+use std::time::Duration;
+
 use serde_json::Value;
 
 use super::target::{self, Target};
@@ -13,6 +15,25 @@ pub(crate) enum Waiting {
     Unsafe,
     /// It adds nothing to what the arguments say.
     Undecided,
+}
+
+/// What may remove even a message that is alone in the work queue.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Limits {
+    pub(crate) ttl: Option<Duration>,
+    /// Zero if the queue has no room for any message.
+    pub(crate) bytes: Option<u64>,
+}
+
+pub(crate) fn limits(snapshot: &Snapshot, work: &str) -> Limits {
+    let targets = target::all(snapshot, work);
+    let target = targets.iter().find(|target| target.is_work_queue());
+    let least = |key| target?.numbers(key).min().map(i64::unsigned_abs);
+    let no_room = least("max-length").filter(|length| *length == 0);
+    Limits {
+        ttl: least("message-ttl").map(Duration::from_millis),
+        bytes: no_room.or(least("max-length-bytes")),
+    }
 }
 
 pub(crate) fn waiting(snapshot: &Snapshot, work: &str) -> Waiting {

@@ -252,11 +252,11 @@ impl Task<'_> {
             Ending::InDoubt => (
                 "in_doubt",
                 format!(
-                    "a copy had to wait in {}, which may have dropped it. It counts as not \
-                     replayed, though it may have been handled, and the rest were not sent. Give \
-                     the account read permission on the queue. If it has a single active consumer, \
-                     use a --rate that the consumer keeps up with, or --management or \
-                     --assume-safe if the queue drops nothing",
+                    "no consumer was seen to take a copy from {}, which may have dropped it. It \
+                     counts as not replayed, though it may have been handled, and the rest were \
+                     not sent. Give the account read permission on the queue. If it has a single \
+                     active consumer, use a --rate that the consumer keeps up with, or lift the \
+                     queue's limits. With none, --management or --assume-safe gives full speed",
                     self.change.queue
                 ),
             ),

@@ -8,7 +8,7 @@ use dlx_retry::parking_lot::{Ending, Run};
 use dlx_retry_syntax::parse_duration;
 
 use super::change::{Change, Task, Verb};
-use crate::audit::{self, Waiting};
+use crate::audit::{self, Limits, Waiting};
 use crate::broker::Broker;
 use crate::exit::{Code, Outcome};
 use crate::export_file::{Export, Lines};
@@ -56,6 +56,9 @@ pub(crate) struct Args {
 
     #[arg(skip = Waiting::Undecided)]
     waiting: Waiting,
+
+    #[arg(skip)]
+    limits: Limits,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -68,7 +71,7 @@ enum Missing {
 
 pub(crate) async fn run(mut args: Args, broker: &Broker, json: bool) -> Outcome {
     args.change.check(args.from.is_some())?;
-    args.waiting = waiting(&args, broker);
+    (args.waiting, args.limits) = what_is_known(&args, broker);
     broker
         .with_lot(&args.change.queue, async |lot| match &args.from {
             Some(path) => from_file(lot, &args, path, json).await,
@@ -78,21 +81,27 @@ pub(crate) async fn run(mut args: Args, broker: &Broker, json: bool) -> Outcome 
 }
 
 /// What the operator, or else the management API, knows of the work queue.
-fn waiting(args: &Args, broker: &Broker) -> Waiting {
+fn what_is_known(args: &Args, broker: &Broker) -> (Waiting, Limits) {
     if args.assume_safe {
-        return Waiting::Safe;
+        return (Waiting::Safe, Limits::default());
     }
     let snapshot = Management::new(broker).and_then(|api| api.map(|it| it.snapshot()).transpose());
     match snapshot {
-        Ok(Some(snapshot)) => audit::waiting(&snapshot, &args.change.queue),
-        Ok(None) => Waiting::Undecided,
+        Ok(Some(snapshot)) => {
+            let work = &args.change.queue;
+            return (
+                audit::waiting(&snapshot, work),
+                audit::limits(&snapshot, work),
+            );
+        }
+        Ok(None) => {}
         // The URL may be set for other commands, and a replay can do without it.
         Err(exit) => {
             let note = format!("Going on without the queue's policies: {}.", exit.message);
             terminal::tell(words::safe(&note));
-            Waiting::Undecided
         }
     }
+    (Waiting::Undecided, Limits::default())
 }
 
 async fn from_lot(lot: &mut ParkingLot, args: &Args, json: bool) -> Outcome {
@@ -195,6 +204,12 @@ impl Args {
         }
         if let Some(patience) = self.patience {
             run = run.patience(patience);
+        }
+        if let Some(ttl) = self.limits.ttl {
+            run = run.assume_ttl(ttl);
+        }
+        if let Some(bytes) = self.limits.bytes {
+            run = run.assume_max_length_bytes(bytes);
         }
         match self.waiting {
             Waiting::Safe => run.assume_safe(),

@@ -362,6 +362,39 @@ async fn behind_a_single_active_consumer_a_copy_that_waits_long_stays_parked() {
 }
 
 #[tokio::test]
+async fn behind_a_single_active_consumer_no_limit_that_can_be_seen_drops_a_copy_unnoticed() {
+    let replay = async |(name, limit, by_policy): (&str, i32, bool)| {
+        let argument = format!("x-{name}");
+        let mut arguments = vec![("x-single-active-consumer", true.into())];
+        arguments.extend((!by_policy).then(|| (argument.as_str(), limit.into())));
+        let site = adopted("classic", &arguments).await;
+        site.park(0..20).await;
+        let worker = Slow::with_permits(&site, 2, 0, 0).await;
+        let ran = if by_policy {
+            set_policy(&site, json!({ name: limit }));
+            site.await_policy("/", "Q", json!({ name: limit })).await;
+            site.managed("replay Q --all --yes --json").await
+        } else {
+            site.dlx("replay Q --all --yes --json").await
+        };
+        let result = ran.exits(5).json();
+        assert_eq!(result["ending"], "in_doubt");
+        let done = result["done"].as_u64().unwrap() as u32;
+        assert!(done <= 2, "the worker had room for 2, not {done}");
+        assert_eq!(site.depth("Q.parked").await, 20 - done);
+        worker.permits.add_permits(1000);
+    };
+    let limits = [
+        ("message-ttl", 100, true),
+        ("max-length", 0, true),
+        ("max-length", 0, false),
+        ("max-length-bytes", 0, true),
+        ("max-length-bytes", 0, false),
+    ];
+    join_all(limits.map(replay)).await;
+}
+
+#[tokio::test]
 async fn an_account_that_may_not_configure_is_paced_as_safely() {
     let replay = async |kind| {
         let site = adopted(kind, &[("x-message-ttl", 20.into())]).await;

@@ -110,8 +110,8 @@ impl<'a, 'run> Drain<'a, 'run> {
     }
 
     async fn choose_speed(&mut self, replayer: &'a Replayer<'a>) -> Result<(), Error> {
-        let (trust, patience) = (self.run.trust, self.run.patience);
-        self.handover = work_queue::handover(replayer, trust, patience).await?;
+        let (trust, limits, patience) = (self.run.trust, self.run.limits, self.run.patience);
+        self.handover = work_queue::handover(replayer, trust, limits, patience).await?;
         self.report.paced = self.handover.is_some();
         self.advance(0);
         Ok(())

@@ -223,7 +223,7 @@ impl<'a> Handover<'a> {
         let marks: Vec<_> = copies.iter().map(|(mark, _)| *mark).collect();
         let came_back = self.look(&marks).await?;
         let certain = self.is_shielded() || self.safety.risk < Risk::Loses;
-        let taken = certain || self.leaves_promptly(began).await?;
+        let taken = certain || self.leaves_promptly(copies, began).await?;
         let fate = |(sent, mark): (Result<(), Error>, i64)| match sent {
             Err(error) => Fate::Failed(error),
             Ok(()) if came_back.contains(&mark) => Fate::CameBack,
@@ -237,8 +237,13 @@ impl<'a> Handover<'a> {
         self.spillover.is_some() && self.spillover_works
     }
 
-    async fn leaves_promptly(&mut self, sent: Instant) -> Result<bool, Error> {
-        let prompt = self.safety.ttl.map_or(PROMPT, |ttl| PROMPT.min(ttl / 2));
+    async fn leaves_promptly(
+        &mut self,
+        copies: &[(i64, Outgoing)],
+        sent: Instant,
+    ) -> Result<bool, Error> {
+        let limits = self.safety.limits;
+        let prompt = limits.ttl.map_or(PROMPT, |ttl| PROMPT.min(ttl / 2));
         while self.counts.ready > 0 || self.counts.consumers == 0 {
             sleep(SHORTEST_PAUSE).await;
             self.look(&[]).await?;
@@ -246,7 +251,8 @@ impl<'a> Handover<'a> {
                 return Ok(false);
             }
         }
-        Ok(!prompt.is_zero())
+        let size = copies.iter().map(|(_, copy)| copy.size()).sum();
+        Ok(!limits.may_drop(size, sent.elapsed()))
     }
 
     /// Doubles the window while the workers take everything, and then follows what they take.

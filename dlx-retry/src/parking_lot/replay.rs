@@ -10,7 +10,7 @@ use super::reader::Held;
 use super::{Parked, fields};
 use crate::Error;
 use crate::amqp::{Connection, Link, Publish, Sender};
-use crate::record::copy::{Stamp, copy};
+use crate::record::copy::{Stamp, copy, frame_size};
 use crate::record::headers;
 use crate::topology::Names;
 
@@ -39,6 +39,13 @@ pub(super) struct Replayer<'a> {
 pub(super) struct Outgoing {
     pub(super) properties: BasicProperties,
     pub(super) body: bytes::Bytes,
+}
+
+impl Outgoing {
+    /// At least what it counts against a length limit in bytes, which from 4.3 includes the headers.
+    pub(super) fn size(&self) -> usize {
+        self.body.len() + frame_size(&self.properties).unwrap_or_default()
+    }
 }
 
 /// A copy, when it may go, and the original that it replaces.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
+use super::safety::Limits;
 use crate::Error;
 
 /// RabbitMQ advises against a consumer timeout below five minutes.
@@ -30,6 +31,7 @@ pub struct Run<'a> {
     pub(super) hold: Duration,
     pub(super) keep_going: bool,
     pub(super) trust: Trust,
+    pub(super) limits: Limits,
     pub(super) patience: Duration,
     pub(super) progress: Box<dyn FnMut(&Report) + Send + 'a>,
     pub(super) stop: BoxFuture<'a, ()>,
@@ -51,6 +53,7 @@ impl Default for Run<'_> {
             hold: DEFAULT_HOLD,
             keep_going: false,
             trust: Trust::Arguments,
+            limits: Limits::default(),
             patience: DEFAULT_PATIENCE,
             progress: Box::new(|_| {}),
             stop: std::future::pending().boxed(),
@@ -102,6 +105,19 @@ impl<'a> Run<'a> {
         self
     }
 
+    /// Says that a policy gives the work queue this `message-ttl`. Where a paced replay cannot
+    /// consume behind the workers, it then doesn't take a copy that has expired for consumed.
+    pub fn assume_ttl(mut self, ttl: Duration) -> Self {
+        self.limits.ttl = Some(ttl);
+        self
+    }
+
+    /// As [`assume_ttl`](Self::assume_ttl), for a `max-length-bytes`. Give 0 for a `max-length` of 0.
+    pub fn assume_max_length_bytes(mut self, bytes: u64) -> Self {
+        self.limits.bytes = Some(bytes);
+        self
+    }
+
     /// How long a replay waits for a consumer to take a message, before it ends as
     /// [`Ending::Stalled`]. The default is 30 seconds; raise it if jobs take longer.
     pub fn patience(mut self, longest: Duration) -> Self {
@@ -140,6 +156,7 @@ impl fmt::Debug for Run<'_> {
             .field("hold", &self.hold)
             .field("keep_going", &self.keep_going)
             .field("trust", &self.trust)
+            .field("limits", &self.limits)
             .field("patience", &self.patience)
             .finish_non_exhaustive()
     }

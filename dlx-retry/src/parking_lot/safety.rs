@@ -6,6 +6,8 @@ use super::arguments::{Arguments, DEAD_LETTER_EXCHANGE};
 use crate::Error;
 
 const TTL: &str = "x-message-ttl";
+const MAX_LENGTH: &str = "x-max-length";
+const MAX_BYTES: &str = "x-max-length-bytes";
 const EXPIRES: &str = "x-expires";
 
 /// From the least harm to the most.
@@ -21,12 +23,36 @@ pub(super) enum Risk {
     Loses,
 }
 
+/// What may remove a message that is alone in the queue, as far as is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Limits {
+    pub(super) ttl: Option<Duration>,
+    /// Zero if the queue has no room for any message.
+    pub(super) bytes: Option<u64>,
+}
+
+impl Limits {
+    /// The stricter of each.
+    pub(super) fn and(self, other: Self) -> Self {
+        Self {
+            ttl: self.ttl.into_iter().chain(other.ttl).min(),
+            bytes: self.bytes.into_iter().chain(other.bytes).min(),
+        }
+    }
+
+    /// Whether a message of this size may have been dropped within this time.
+    pub(super) fn may_drop(self, size: usize, within: Duration) -> bool {
+        self.ttl.is_some_and(|ttl| within >= ttl)
+            || self.bytes.is_some_and(|bytes| size as u64 >= bytes)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Safety {
     pub(super) risk: Risk,
     /// Why the queue isn't safe, for an operator.
     pub(super) reason: String,
-    pub(super) ttl: Option<Duration>,
+    pub(super) limits: Limits,
     /// Whether only one consumer at a time is given messages, if that is known.
     pub(super) single_active_consumer: Option<bool>,
 }
@@ -37,14 +63,17 @@ impl Safety {
         let parks =
             parking_exchange.is_some() && arguments.text(DEAD_LETTER_EXCHANGE) == parking_exchange;
         let vanishes = arguments.auto_delete || arguments.number(EXPIRES).is_some();
-        let ttl = arguments.number(TTL).map(i64::unsigned_abs);
+        let number = |name| arguments.number(name).map(i64::unsigned_abs);
+        let ttl = number(TTL).map(Duration::from_millis);
+        let no_room = number(MAX_LENGTH).filter(|length| *length == 0);
+        let bytes = no_room.or(number(MAX_BYTES));
         let risk = match arguments.text("x-overflow") {
             _ if !parks || vanishes => Risk::Loses,
             Some("reject-publish") if ttl.is_none() => Risk::None,
             Some("reject-publish" | "reject-publish-dlx") => Risk::ParksCopies,
             _ => Risk::ParksOthers,
         };
-        let limits: Vec<_> = ["x-max-length", "x-max-length-bytes", TTL, EXPIRES]
+        let limits: Vec<_> = [MAX_LENGTH, MAX_BYTES, TTL, EXPIRES]
             .into_iter()
             .filter_map(|name| Some(format!("{name} {}", arguments.number(name)?)))
             .collect();
@@ -57,7 +86,7 @@ impl Safety {
         Self {
             risk,
             reason,
-            ttl: ttl.map(Duration::from_millis),
+            limits: Limits { ttl, bytes },
             single_active_consumer: Some(arguments.is_set("x-single-active-consumer")),
         }
     }
@@ -66,7 +95,7 @@ impl Safety {
         Self {
             risk: Risk::Loses,
             reason: format!("its arguments cannot be read ({cause})"),
-            ttl: None,
+            limits: Limits::default(),
             single_active_consumer: None,
         }
     }
@@ -96,6 +125,19 @@ mod tests {
         let mut arguments = Arguments::of_default_queue(&Names::new("q").unwrap()).unwrap();
         arguments.values.insert(name.into(), value);
         Safety::of(&arguments, parking_exchange).risk
+    }
+
+    #[test]
+    fn the_stricter_limit_says_whether_a_lone_message_may_be_gone() {
+        let millis = Duration::from_millis;
+        let limits = |ttl, bytes| Limits {
+            ttl: Some(millis(ttl)),
+            bytes,
+        };
+        let both = limits(100, None).and(limits(500, Some(64)));
+        assert!(!both.may_drop(63, millis(99)));
+        assert!(both.may_drop(64, millis(0)) && both.may_drop(0, millis(100)));
+        assert!(!Limits::default().may_drop(usize::MAX, Duration::MAX));
     }
 
     #[test]

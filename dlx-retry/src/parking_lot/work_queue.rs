@@ -11,7 +11,7 @@ use super::arguments::{Arguments, DEAD_LETTER_EXCHANGE};
 use super::handover::Handover;
 use super::replay::Replayer;
 use super::run::Trust;
-use super::safety::{Risk, Safety};
+use super::safety::{Limits, Risk, Safety};
 use crate::amqp::short;
 use crate::managed::Declarer;
 use crate::topology::Topology;
@@ -26,13 +26,15 @@ const ASSUME_SAFE: &str = "if it has no length limit, TTL or expiry, by argument
 pub(super) async fn handover<'a>(
     replayer: &'a Replayer<'a>,
     trust: Trust,
+    by_policy: Limits,
     patience: Duration,
 ) -> Result<Option<Handover<'a>>, Error> {
-    let safety = match trust {
+    let mut safety = match trust {
         Trust::Safe => return Ok(None),
         Trust::Arguments => safety(replayer).await,
         Trust::Unsafe => safety(replayer).await.distrusted(),
     };
+    safety.limits = safety.limits.and(by_policy);
     if safety.risk == Risk::None {
         return Ok(None);
     }
