@@ -32,7 +32,7 @@ pub(crate) enum Source {
     AsideQueue,
     /// Taken from the aside queue, to be moved to the work queue.
     Returning,
-    /// Taken from the work queue, where it might expire, to be moved to the aside queue.
+    /// To be moved to the aside queue, since it would have to wait in the work queue.
     TakenBack,
     Suspects,
     Forward,
@@ -74,6 +74,8 @@ pub(crate) struct Job {
     pub(super) tag: u64,
     /// Whether the handler has been called.
     pub(super) ran: AtomicBool,
+    /// Whether its move is stuck, with nothing to do but wait.
+    pub(super) waits: AtomicBool,
     pub(super) pardoned: AtomicBool,
     /// Settling a delivery twice would close its channel.
     pub(super) is_settled: AtomicBool,
@@ -82,6 +84,10 @@ pub(crate) struct Job {
 impl Job {
     pub(crate) fn has_run(&self) -> bool {
         self.ran.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn waits_for_its_move(&self) -> bool {
+        self.waits.load(Ordering::SeqCst)
     }
 
     pub(super) fn is_lost(&self) -> bool {

@@ -194,6 +194,7 @@ impl Pipeline {
             acker,
             tag,
             ran: AtomicBool::new(false),
+            waits: AtomicBool::new(false),
             pardoned: AtomicBool::new(false),
             is_settled: AtomicBool::new(false),
         };
@@ -506,7 +507,7 @@ impl Pipeline {
             schedule: &self.queue.topology.schedule,
             abilities: match job.source {
                 // A nack from the aside queue would lead to no holding queue.
-                Source::AsideQueue | Source::Returning => Abilities::default(),
+                Source::AsideQueue | Source::Returning | Source::TakenBack => Abilities::default(),
                 _ => self.queue.abilities(),
             },
         }

@@ -275,6 +275,7 @@ impl Sending<'_, '_> {
         match self.plan.if_stuck {
             _ if self.job.line.shutdown.is_cancelled() => Some(IfStuck::Requeue),
             IfStuck::Wait => {
+                self.job.waits.store(true, Ordering::SeqCst);
                 self.pipeline.move_waits.notify_waiters();
                 None
             }

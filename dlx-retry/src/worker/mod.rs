@@ -3,6 +3,7 @@
 mod aside;
 mod batching;
 mod consumer;
+mod drain;
 mod probe;
 mod session;
 mod settler;

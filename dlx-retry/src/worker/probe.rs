@@ -168,15 +168,21 @@ impl Supervisor {
         last_tried: &mut Option<u64>,
     ) -> Tried {
         let pipeline = Arc::clone(&self.pipeline);
-        let mut job = pipeline.admit(delivery, self.source, &self.line);
+        // It needs a slot, since handlers from before the pause may still be running.
+        let (mut job, pass) = self.admit(delivery, &self.line);
         let fingerprint = job.message.fingerprint();
         // One message that keeps failing by itself is a bad message, and spends its retries.
         job.charged_probe = Some(alone && *last_tried == Some(fingerprint));
         let job = Arc::new(job);
 
-        let move_waits = self.pipeline.move_waits.notified();
+        // Every stuck move wakes this again and again, so only the job itself can say if it is one.
+        let move_waits = async {
+            while !job.waits_for_its_move() {
+                self.pipeline.move_waits.notified().await;
+            }
+        };
         let (channel, running) = (subscription.channel.clone(), job.clone());
-        let processed = async move { (pipeline.process(&running, None).await, channel).0 };
+        let processed = async move { (pipeline.process(&running, pass).await, channel).0 };
         let tried = tokio::select! {
             outcome = self.jobs.spawn(processed.in_current_span()) => match outcome {
                 Ok(Ok(Outcome::Handled)) => Tried::Succeeded,

@@ -1,4 +1,4 @@
-//! One subscription to a queue, from `basic.consume` until it is lost or drained.
+//! One subscription to a queue, from `basic.consume` until it is lost or cancelled.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -10,13 +10,14 @@ use lapin::message::Delivery;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::DropGuard;
-use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
-use super::settler::settle_all;
+use super::drain::{BROKERS_PATIENCE, Drain, counts};
+use super::settler::Settler;
 use super::subscription::{Subscription, timed_out};
 use super::supervisor::Supervisor;
-use crate::amqp::{Connection, short};
+use crate::amqp::Connection;
 use crate::managed::Declarer;
 use crate::pipeline::{Batch, Line, Source};
 use crate::scheduling::step_aside;
@@ -24,14 +25,14 @@ use crate::{Error, ErrorKind, Status};
 
 /// How often the broker is asked whether it still knows of any consumer.
 const WATCHDOG: Duration = Duration::from_secs(4);
-/// The broker reports no consumers for a quorum queue that takes longer than this to answer.
-const BROKERS_PATIENCE: Duration = Duration::from_millis(250);
-/// So one such report proves nothing.
+/// A quorum queue that is slow to answer is reported to have none, so one such report proves nothing.
 const MISSES: u32 = 4;
 /// Redeliveries come first, and with none by now the queue has none.
 const FIRST_DELIVERIES: Duration = Duration::from_millis(250);
-/// How long a shutdown waits for a quorum queue to apply the last acks.
-const ACKS_PATIENCE: Duration = Duration::from_secs(10);
+/// With no delivery for this long, one is unlikely to cross a cancel.
+const QUIET: Duration = Duration::from_millis(50);
+/// How long a cancel waits for that. A standby's queue is never empty, nor its prefetch full.
+const QUIET_PATIENCE: Duration = Duration::from_secs(2);
 /// Past this many acks in flight to a quorum queue, the broker's channel keeps the rest to send
 /// later, and drops them if it is closed first.
 const BROKERS_ACK_WINDOW: u16 = 32;
@@ -49,8 +50,10 @@ pub(super) struct Session<'a> {
     jobs: TaskTracker,
     /// Set by each delivery, and cleared by the watchdog.
     delivered: Arc<AtomicBool>,
-    settler: AbortOnDropHandle<lapin::Result<()>>,
-    _lost: DropGuard,
+    /// The broker numbers a channel's deliveries from one.
+    last_tag: u64,
+    settler: Settler,
+    lost: DropGuard,
 }
 
 impl<'a> Session<'a> {
@@ -80,16 +83,14 @@ impl<'a> Session<'a> {
             lost: Default::default(),
         };
         Ok(Self {
-            _lost: batch.lost.clone().drop_guard(),
+            lost: batch.lost.clone().drop_guard(),
             line: Arc::new(Line {
                 give_up: supervisor.line.give_up.clone(),
                 batch: Some(batch),
                 ..Line::default()
             }),
-            settler: AbortOnDropHandle::new(tokio::spawn(settle_all(
-                subscription.channel.clone(),
-                to_settle,
-            ))),
+            settler: Settler::spawn(subscription.channel.clone(), to_settle),
+            last_tag: 0,
             jobs: TaskTracker::new(),
             delivered: Arc::default(),
             supervisor,
@@ -101,40 +102,36 @@ impl<'a> Session<'a> {
 
     /// `Ok` once it has drained, for a shutdown, a pause or to stand by. For a pause, it first fills `narrow`.
     pub(super) async fn run(mut self, narrow: &mut Option<Subscription>) -> Result<(), Error> {
-        let result = self.consume_and_drain(narrow).await;
+        let supervisor = self.supervisor;
+        let consumed = self.consume(narrow).await;
+        let consumers_before = match consumed {
+            Ok(()) => self.cancel().await,
+            Err(_) => None,
+        };
         // Handlers that outlive their channel are still waited for at shutdown.
         self.jobs.close();
         let jobs = self.jobs.clone();
-        self.supervisor.jobs.spawn(async move { jobs.wait().await });
-        let consumers_before = result?;
+        supervisor.jobs.spawn(async move { jobs.wait().await });
+        consumed?;
 
-        // The settler ends once it has written what the last job sent.
-        let Self {
-            supervisor,
-            subscription,
-            line,
-            settler,
-            ..
-        } = self;
-        drop(line);
-        let give_up = &supervisor.line.give_up;
-        subscription.within_grace(give_up, settler).await;
-        if let Some(before) = consumers_before {
-            let queue = supervisor.queue_name();
-            let applied = acks_applied(&subscription.connection, queue, before);
-            let applied = timeout(ACKS_PATIENCE, applied);
-            subscription.within_grace(give_up, applied).await;
+        let drain = Drain {
+            subscription: self.subscription,
+            settler: self.settler,
+            jobs: self.jobs,
+            line: self.line,
+            worker_line: supervisor.line.clone(),
+            consumers_before,
+            lost: self.lost,
+        };
+        tokio::select! {
+            drained = supervisor.jobs.spawn(drain.run().in_current_span()) => drained.unwrap_or(Ok(())),
+            // A move can wait for as long as an alarm lasts, and the pause must be able to end before that.
+            () = supervisor.pipeline.move_waits.notified(), if narrow.is_some() => Ok(()),
         }
-        let closed = subscription.channel.close(200, short("done"));
-        subscription.within_grace(give_up, closed).await;
-        Ok(())
     }
 
-    /// Gives the queue's count of consumers before the cancel, if the acks need waiting for.
-    async fn consume_and_drain(
-        &mut self,
-        narrow: &mut Option<Subscription>,
-    ) -> Result<Option<u32>, Error> {
+    /// `Ok` once it is time to stop.
+    async fn consume(&mut self, narrow: &mut Option<Subscription>) -> Result<(), Error> {
         let supervisor = self.supervisor;
         let (connection, delivered) =
             (self.subscription.connection.clone(), self.delivered.clone());
@@ -165,32 +162,65 @@ impl<'a> Session<'a> {
             supervisor.set(Status::Paused);
             *narrow = Some(supervisor.subscribe_narrowly().await?);
         }
+        Ok(())
+    }
+
+    /// Stops deliveries, and hands back those that haven't started. Gives the queue's count of
+    /// consumers before the cancel, if the acks need waiting for.
+    async fn cancel(&mut self) -> Option<u32> {
+        let supervisor = self.supervisor;
+        let (mut unread, mut acks_held) = (Vec::new(), None);
+        // A quorum queue takes back a delivery that crosses the cancel, and counts that against
+        // its delivery limit. Each ack brings another delivery, so acks wait until after the cancel.
+        if supervisor.pipeline.queue.has_aside_queue() {
+            let quiet = async {
+                let settled = **acks_held.insert(self.settler.hold().await);
+                self.line.stop.cancel();
+                if supervisor.line.shutdown.is_cancelled() {
+                    self.line.shutdown.cancel();
+                }
+                self.take_all_that_come(settled, &mut unread).await;
+            };
+            let _ = timeout(QUIET_PATIENCE, quiet).await;
+        }
 
         let mut consumers_before = None;
         if supervisor.prefetch >= BROKERS_ACK_WINDOW {
-            let counted = count_consumers(&connection, supervisor.queue_name());
-            // With no answer in time, wait until the queue has no consumer at all.
-            consumers_before = timeout(BROKERS_PATIENCE, counted).await.unwrap_or(Some(1));
+            let counted = counts(&self.subscription.connection, supervisor.queue_name());
+            consumers_before = match timeout(BROKERS_PATIENCE, counted).await {
+                Ok(found) => found.map(|found| found.consumer_count()),
+                // With no answer in time, wait until the queue has no consumer at all.
+                Err(_) => Some(1),
+            };
         }
 
-        // Cancel first, or what we hand back would be delivered to us again.
-        let give_up = &supervisor.line.give_up;
-        let unread = self.subscription.cancel(give_up).await;
+        // Cancel first, or what we requeue would be delivered to us again.
+        unread.extend(self.subscription.cancel(&supervisor.line.give_up).await);
+        drop(acks_held);
         self.line.stop.cancel();
-        unread
-            .into_iter()
-            .for_each(|delivery| self.dispatch(delivery));
-        self.jobs.close();
-        let pass_on_shutdown = async {
-            supervisor.line.shutdown.cancelled().await;
-            self.line.shutdown.cancel();
-            connection.lost().await
-        };
-        tokio::select! {
-            biased;
-            error = pass_on_shutdown => Err(error),
-            error = connection.lost() => Err(error),
-            () = self.jobs.wait() => Ok(consumers_before),
+        for delivery in unread {
+            self.dispatch(delivery);
+        }
+        consumers_before
+    }
+
+    /// Returns once the prefetch is full, or the queue is empty and has been silent for a moment.
+    async fn take_all_that_come(&mut self, settled: u64, unread: &mut Vec<Delivery>) {
+        let (supervisor, subscription) = (self.supervisor, &mut self.subscription);
+        while self.last_tag < settled + u64::from(supervisor.prefetch) {
+            match timeout(QUIET, subscription.deliveries.next()).await {
+                Ok(Some(Ok(delivery))) => {
+                    self.last_tag = delivery.delivery_tag;
+                    unread.push(delivery);
+                }
+                Ok(_) => return,
+                Err(_) => {
+                    let found = counts(&subscription.connection, supervisor.queue_name()).await;
+                    if found.is_none_or(|found| found.message_count() == 0) {
+                        return;
+                    }
+                }
+            }
         }
     }
 
@@ -216,7 +246,8 @@ impl<'a> Session<'a> {
         }
     }
 
-    fn dispatch(&self, delivery: Delivery) {
+    fn dispatch(&mut self, delivery: Delivery) {
+        self.last_tag = delivery.delivery_tag;
         let supervisor = self.supervisor;
         if !self.delivered.swap(true, Ordering::Relaxed) {
             if supervisor.source == Source::WorkQueue {
@@ -233,29 +264,6 @@ impl<'a> Session<'a> {
         // A broken service reaches the supervisor through `Pipeline::broken`.
         self.jobs
             .spawn(async move { drop(pipeline.process(&job, pass).await) }.in_current_span());
-    }
-}
-
-/// A quorum queue counts a cancelled consumer until its last ack is applied. AMQP gives no other
-/// sign, so if another worker subscribes meanwhile, this lasts until the caller's deadline.
-async fn acks_applied(connection: &Arc<Connection>, queue: &str, consumers_before: u32) {
-    while count_consumers(connection, queue)
-        .await
-        .is_some_and(|now| now >= consumers_before)
-    {
-        sleep(Duration::from_millis(20)).await;
-    }
-}
-
-/// Gives `None` if we may not look.
-async fn count_consumers(connection: &Arc<Connection>, queue: &str) -> Option<u32> {
-    let mut declarer = Declarer::new(connection.clone());
-    loop {
-        let asked = Instant::now();
-        let consumers = declarer.find_queue(queue).await.ok()?.consumer_count();
-        if consumers > 0 || asked.elapsed() < BROKERS_PATIENCE {
-            return Some(consumers);
-        }
     }
 }
 

@@ -186,6 +186,46 @@ async fn probing_while_moves_are_stuck_uses_up_no_delivery_limit() {
 }
 
 #[tokio::test]
+async fn a_pause_ends_with_the_outage_though_an_alarm_holds_up_every_move() {
+    let scene = Scene::on(Broker::start().await.unwrap()).await;
+    let (up, handled) = (Arc::new(AtomicBool::new(false)), Calls::default());
+    let (calls, shared) = (Calls::default(), (up.clone(), handled.clone()));
+    let consumer = || {
+        let shared = shared.clone();
+        let consumer = calls.consumer(&scene.queue, policy("1s").retries(9), move |message| {
+            let (up, handled) = shared.clone();
+            async move {
+                ensure!(up.load(SeqCst), "the database is down");
+                // Long enough for the moves that wait to be tried again meanwhile.
+                tokio::time::sleep(ms(1200)).await;
+                handled.note(&message);
+                Ok(())
+            }
+        });
+        consumer.pause_on_outage(2)
+    };
+    scene.start(consumer()).await.stop().await;
+    let bodies = scene.publish_many("order", 40).await;
+    // A requeue could bring these to a delivery limit, so only a move will do.
+    scene.interrupt(&scene.queue, 40).await;
+    let limit_to = async |limit| scene.broker.ctl(&["set_disk_free_limit", limit]).await;
+    limit_to("1000000GB").await.unwrap();
+
+    let worker = Running::spawn(scene.worker().consume(consumer()));
+    scene.logged("paused").await;
+    calls.reach(calls.count() + 1).await;
+    up.store(true, SeqCst);
+    handled.reach(10).await;
+
+    limit_to("50MB").await.unwrap();
+    until_true("every message", || {
+        bodies.iter().all(|body| handled.of(body).count() > 0)
+    })
+    .await;
+    worker.stop().await;
+}
+
+#[tokio::test]
 async fn a_backlog_that_is_set_aside_outlasts_a_ttl_that_a_policy_gives_the_aside_queue() {
     let (scene, database) = (Scene::new().await, Database::default());
     let queue = scene.adopted("classic", []).await;

@@ -169,3 +169,28 @@ async fn what_is_handed_back_pushes_nothing_out_of_someone_elses_full_queue() {
         assert!(handled.attempts().iter().all(|attempt| *attempt == 1));
     }
 }
+
+#[tokio::test]
+async fn what_is_on_its_way_at_a_shutdown_does_not_count_against_a_delivery_limit() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    // With no dead-letter exchange, the broker deletes a message that it has to take back.
+    let limit = [("x-delivery-limit", 0.into())];
+    let queue = scene.adopted("quorum", limit).await;
+    let consumer = |millis| {
+        calls.consumer(queue.clone(), quick(), move |_| async move {
+            tokio::time::sleep(ms(millis)).await;
+            Ok(())
+        })
+    };
+    let mut bodies = Vec::new();
+    for restart in 0..8 {
+        bodies.extend(scene.publish_many(&format!("order {restart}"), 200).await);
+        let worker = scene.start(consumer(1 + restart)).await;
+        calls.reach(calls.count() + 50).await;
+        worker.stop().await;
+    }
+    let last = scene.start(consumer(0)).await;
+    calls.reach(bodies.len()).await;
+    scene.finish(last).await;
+    assert_eq!(sorted(calls.bodies()), sorted(bodies));
+}
