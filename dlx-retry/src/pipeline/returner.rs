@@ -81,7 +81,7 @@ impl<'a> Returner<'a> {
     /// Gives the pause before the next round.
     async fn return_some(&mut self) -> Result<Duration, Error> {
         let topology = &self.pipeline.queue.topology;
-        let earlier = self.calls.deliveries();
+        let (earlier, began) = (self.calls.deliveries(), Instant::now());
         let aside = self.aside.counts(&topology.names.aside).await?;
         let deferring = self.defers_to_consumers && aside.consumers > 0;
         let waiting = if deferring { 0 } else { aside.ready };
@@ -122,11 +122,20 @@ impl<'a> Returner<'a> {
             }
             Step::Send(count) => count.min(waiting as usize),
         };
-        let sent = self.send(count).await?;
+        let sent = match step {
+            Step::Try if count > 0 && work.consumers > 1 => {
+                if aside.consumers > 0 || !self.send_unless_another_does().await? {
+                    // Of different lengths, so that the same processes don't meet again.
+                    return Ok(BUSY_PAUSE.mul_f32(0.5 + fastrand::f32()));
+                }
+                1
+            }
+            _ => self.send(count).await?,
+        };
         if sent == 0 {
             return Ok(BUSY_PAUSE);
         }
-        self.room.sent(step, sent, before, Instant::now());
+        self.room.sent(step, sent, before, began..Instant::now());
         Ok(Duration::ZERO)
     }
 
@@ -140,6 +149,30 @@ impl<'a> Returner<'a> {
         }
         pipeline.process_all(&moves).await;
         Ok(moves.len())
+    }
+
+    /// Sends one, and says whether it did. If several processes tried for more room at once, their
+    /// copies could push each other out. Whoever holds a message from the aside queue counts as its
+    /// consumer, so of two that each take one and then look, at least one sees the other.
+    async fn send_unless_another_does(&mut self) -> Result<bool, Error> {
+        let (pipeline, names) = (self.pipeline, &self.pipeline.queue.topology.names);
+        let Some(got) = self.aside.get(&names.aside).await? else {
+            return Ok(false);
+        };
+        let is_alone = async {
+            let nobody_else = self.aside.counts(&names.aside).await?.consumers <= 1;
+            // A queue that is too busy to answer, or a line that has stopped, gives no consumers.
+            let work = self.work.counts(&names.work).await?;
+            Ok(nobody_else && work.ready == 0 && work.consumers > 0)
+        };
+        let is_alone = is_alone.await;
+        let source = match is_alone {
+            Ok(true) => Source::Returning,
+            _ => Source::TakenBack,
+        };
+        let job = pipeline.admit(got, source, self.line);
+        pipeline.process_all(&[job]).await;
+        is_alone
     }
 
     /// `alone` is for a loop that may count on one handler running at a time.

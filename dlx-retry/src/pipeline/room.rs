@@ -4,6 +4,7 @@
 //! does I/O or reads the clock.
 
 use std::ops::ControlFlow::{self, Break, Continue};
+use std::ops::Range;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -18,6 +19,8 @@ const DELIVERIES_PER_RUN: usize = 16;
 const STRANDED: Duration = Duration::from_millis(20);
 /// A copy that hasn't been delivered to us by now has gone to another consumer, or has expired.
 const TRANSIT: Duration = Duration::from_millis(250);
+/// Another process is taken to need at most this many times as long to send a copy as we did.
+const SLOWER: u32 = 3;
 /// How long we send only what we have room for, after a copy that didn't fit.
 const CAUTION: Duration = Duration::from_secs(30);
 /// The same where no other consumer can have taken it, so that the queue must have dropped it.
@@ -76,6 +79,8 @@ pub(super) struct Room {
 #[derive(Debug)]
 struct Sent {
     at: Instant,
+    /// Another process that counted on its own room just then has sent its copy by now.
+    others_done: Instant,
     count: usize,
     was_a_try: bool,
     /// The shortest that the work queue has been since.
@@ -126,18 +131,20 @@ impl Room {
             now >= caution.until || (caution.all_copies).is_some_and(|all| deliveries.copies >= all)
         });
         let may_try = in_transit == 0 && self.caution.is_none();
+        let shared = work.consumers > 1;
+        let others_done = (self.last_send.as_ref()).is_none_or(|sent| now >= sent.others_done);
         let (unsettled, most) = (deliveries.unsettled, deliveries.most_unsettled);
         match most.saturating_sub(unsettled + in_transit) {
             // Deliveries can fill the prefetch unseen, while the loop waits for the service to be
             // ready. Only those that we have seen since are sure to have made room.
             free @ 1.. => Step::Send(free.min(arrived + 1).min(BATCH)),
-            // An idle loop needn't wait for copies that other consumers may have taken.
-            0 if unsettled == 0 && most > 0 && work.consumers > 1 => Step::Send(1),
+            // If our copy took another process's room, a copy from there needs ours. After that,
+            // an idle loop needn't wait any longer for one that went elsewhere.
+            0 if unsettled == 0 && most > 0 && shared && others_done => Step::Send(1),
             0 if !may_try => Step::Wait,
-            0 if unsettled > 0 => Step::Try,
             // A quorum queue's count of consumers can leave out those that stand by.
-            0 if most == 0 => Step::Nudge,
-            0 => Step::Send(1),
+            0 if unsettled == 0 => Step::Nudge,
+            0 => Step::Try,
         }
     }
 
@@ -171,7 +178,7 @@ impl Room {
             });
             let among = sent.shortest.min(2 * BATCH);
             Break(Step::TakeBack { copies, among })
-        } else if now < sent.at + TRANSIT {
+        } else if now < sent.others_done.max(sent.at + TRANSIT) {
             // A further copy could be mistaken for the one that we tried.
             return match sent.was_a_try {
                 true => Break(Step::Wait),
@@ -190,14 +197,22 @@ impl Room {
         outcome
     }
 
-    /// `before` is what `next` was given, and `now` is when the last copy was confirmed.
-    pub(super) fn sent(&mut self, step: Step, count: usize, before: Deliveries, now: Instant) {
+    /// `before` is what `next` was given. `took` runs from the first look at the loop's room to the
+    /// confirm of the last copy.
+    pub(super) fn sent(
+        &mut self,
+        step: Step,
+        count: usize,
+        before: Deliveries,
+        took: Range<Instant>,
+    ) {
         if let Some(all) = (self.caution.as_mut()).and_then(|it| it.all_copies.as_mut()) {
             *all += count as u64;
         }
         self.before = before;
         self.last_send = Some(Sent {
-            at: now,
+            at: took.end,
+            others_done: took.end + (took.end - took.start) * SLOWER,
             count,
             was_a_try: step == Step::Try,
             shortest: usize::MAX,
@@ -236,7 +251,7 @@ mod tests {
 
     fn after(step: Step, count: usize, before: Deliveries) -> (Room, Instant) {
         let (mut room, now) = (Room::default(), Instant::now());
-        room.sent(step, count, before, now);
+        room.sent(step, count, before, now..now);
         (room, now)
     }
 
@@ -247,6 +262,21 @@ mod tests {
         assert_eq!(next(deliveries(99, 6, 16)), Step::Send(10));
         assert_eq!(next(deliveries(99, 16, 16)), Step::Try);
         assert_eq!(next(deliveries(99, 0, 1000)), Step::Send(BATCH));
+    }
+
+    #[test]
+    fn room_is_kept_for_a_copy_that_another_process_may_be_sending() {
+        for took in [TRANSIT / 10, TRANSIT] {
+            let (mut room, began) = (Room::default(), Instant::now());
+            let idle = deliveries(1, 0, 1);
+            room.sent(Step::Send(1), 1, idle, began..began + took);
+            assert_eq!(
+                room.next(shared(0), idle, began + took * SLOWER),
+                Step::Wait
+            );
+            let later = began + took * (SLOWER + 1);
+            assert_eq!(room.next(shared(0), idle, later), Step::Send(1));
+        }
     }
 
     #[test]
@@ -363,7 +393,7 @@ mod tests {
             room.next(OURS_ALONE, deliveries(4, 3, 4), soon),
             Step::Send(1)
         );
-        room.sent(Step::Send(1), 1, deliveries(4, 3, 4), soon);
+        room.sent(Step::Send(1), 1, deliveries(4, 3, 4), soon..soon);
         assert_eq!(
             room.next(OURS_ALONE, deliveries(5, 4, 4), later),
             Step::Wait

@@ -1,6 +1,7 @@
 //! Retries that fall due together, on someone else's queue that drops what it has no room for.
 
 use dlx_retry_tests::hosts::start_loop;
+use futures_util::future::join_all;
 use tower::{Layer, service_fn};
 
 use crate::prelude::*;
@@ -136,7 +137,7 @@ async fn retries_outlast_a_ttl_that_is_shorter_than_the_running_handlers() {
             gateway.handles_once_each(bodies, &scene, busy).await;
         })
     });
-    futures_util::future::join_all(each).await;
+    join_all(each).await;
 }
 
 #[tokio::test]
@@ -195,6 +196,30 @@ async fn due_retries_outlast_a_ttl_that_a_policy_gives_the_aside_queue() {
         gateway.handles_once_each(bodies, &scene, hosted).await;
     })
     .await;
+}
+
+#[tokio::test]
+async fn several_layers_that_are_all_busy_leave_no_retries_to_push_each_other_out() {
+    let check = async |kind| {
+        let (scene, calls) = (Scene::new().await, Calls::default());
+        let queue = scene.adopted(kind, [("x-max-length", 1.into())]).await;
+        let mut layers = Vec::new();
+        for _ in 0..6 {
+            let handler = |_| async {
+                tokio::time::sleep(ms(500)).await;
+                Ok(())
+            };
+            let url = scene.broker.url();
+            let layer = Host::Layer.run(url, queue.clone(), policy("1s"), 1, &calls, handler);
+            layers.push(layer.await);
+        }
+        let bodies = Vec::from_iter((0..36).map(|number| format!("order {number}")));
+        join_all(bodies.iter().map(|body| hold(&scene, "wait.aside", body))).await;
+        calls.reach(bodies.len()).await;
+        join_all(layers.into_iter().map(Hosted::stop)).await;
+        assert_eq!(sorted(calls.bodies()), sorted(bodies));
+    };
+    join_all(["classic", "quorum"].map(check)).await;
 }
 
 #[tokio::test]
