@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 
 use super::room::Deliveries;
 use crate::lock;
+use crate::record::{Envelope, History};
 use crate::topology::Names;
 
 #[derive(Default)]
@@ -21,11 +22,14 @@ struct Seen {
     deliveries: Deliveries,
     /// A call takes up prefetch only while its acker is usable: it can outlive its ack or its channel.
     ackers: Vec<Acker>,
+    /// Whether two calls have been unsettled at once. Unlike the loop's room, this isn't forgotten.
+    has_run_several: bool,
 }
 
 impl Seen {
     fn update(&mut self) -> &mut Deliveries {
         self.ackers.retain(Acker::usable);
+        self.has_run_several |= self.ackers.len() > 1;
         let deliveries = &mut self.deliveries;
         deliveries.unsettled = self.ackers.len();
         deliveries.most_unsettled = deliveries.most_unsettled.max(deliveries.unsettled);
@@ -36,6 +40,12 @@ impl Seen {
 impl Calls {
     pub(crate) fn begin(&self, delivery: &Delivery, names: &Names) {
         let mut seen = lock(&self.seen);
+        if may_follow_a_timeout(delivery, names) {
+            // The loop has subscribed again on the same channel. Its earlier calls may still run,
+            // but take up none of the new prefetch. If they do, we only see less room than there is.
+            seen.ackers.clear();
+            seen.deliveries.most_unsettled = 0;
+        }
         seen.ackers.push(delivery.acker.clone());
         let is_a_copy = delivery.exchange.as_str() == names.moves;
         let deliveries = &mut seen.deliveries;
@@ -44,11 +54,17 @@ impl Calls {
         if delivery.delivery_tag == 1 {
             // A new channel may have a smaller prefetch.
             deliveries.most_unsettled = 0;
+            seen.has_run_several = false;
         }
         // Only now and then, so that a call costs the same at any prefetch.
-        if 2 * deliveries.most_unsettled < seen.ackers.len() {
+        if !seen.has_run_several || 2 * seen.deliveries.most_unsettled < seen.ackers.len() {
             seen.update();
         }
+    }
+
+    /// Whether the loop may be counting on only one handler running at a time.
+    pub(super) fn run_one_at_a_time(&self) -> bool {
+        !lock(&self.seen).has_run_several
     }
 
     pub(crate) async fn end(&self) {
@@ -76,5 +92,63 @@ impl Calls {
         let known = &mut seen.deliveries.most_unsettled;
         *known = most.min(*known);
         seen.update();
+    }
+}
+
+fn may_follow_a_timeout(delivery: &Delivery, names: &Names) -> bool {
+    let envelope = Envelope {
+        exchange: delivery.exchange.as_str(),
+        redelivered: delivery.redelivered,
+        properties: &delivery.properties,
+    };
+    delivery.redelivered && History::read(names, envelope).may_have_timed_out()
+}
+
+#[cfg(test)]
+mod tests {
+    use lapin::types::{AMQPValue, FieldTable};
+
+    use super::*;
+    use crate::record::headers::ACQUIRED_COUNT;
+
+    fn begin(calls: &Calls, tag: u64) -> Acker {
+        let delivery = Delivery::mock(tag, "".into(), "q".into(), false, Vec::new());
+        calls.begin(&delivery, &Names::new("q").unwrap());
+        delivery.acker
+    }
+
+    async fn ack(acker: Acker) {
+        assert!(acker.ack(Default::default()).await.unwrap());
+    }
+
+    #[tokio::test]
+    async fn calls_that_the_broker_took_back_neither_take_up_room_nor_add_to_it() {
+        let calls = Calls::default();
+        let _taken_back = [1, 2, 3, 4].map(|tag| begin(&calls, tag));
+        let mut headers = FieldTable::default();
+        headers.insert(ACQUIRED_COUNT.into(), AMQPValue::LongLongInt(1));
+        let mut again = Delivery::mock(5, "".into(), "q".into(), true, Vec::new());
+        again.properties = again.properties.with_headers(headers);
+        calls.begin(&again, &Names::new("q").unwrap());
+        ack(again.acker).await;
+        let deliveries = calls.deliveries();
+        assert_eq!((deliveries.unsettled, deliveries.most_unsettled), (0, 1));
+        assert!(!calls.run_one_at_a_time());
+    }
+
+    #[tokio::test]
+    async fn a_loop_runs_one_at_a_time_until_two_calls_overlap_on_its_channel() {
+        let calls = Calls::default();
+        for tag in 1..=3 {
+            ack(begin(&calls, tag)).await;
+        }
+        assert!(calls.run_one_at_a_time());
+        for overlapping in [4, 5].map(|tag| begin(&calls, tag)) {
+            ack(overlapping).await;
+        }
+        calls.forget_room_above(0);
+        assert!(!calls.run_one_at_a_time());
+        begin(&calls, 1);
+        assert!(calls.run_one_at_a_time());
     }
 }

@@ -233,8 +233,8 @@ impl Pipeline {
     /// Whether this process held the message when it was last interrupted, which then was no crash.
     fn saw_the_interruption(&self, job: &Job) -> bool {
         let (message, history) = (&job.message, job.message.history());
-        let timed_out = history.acquired_count > history.delivery_count
-            && self.timeout.note_redelivery(message, job.arrived);
+        let timed_out =
+            history.may_have_timed_out() && self.timeout.note_redelivery(message, job.arrived);
         let worth_asking = !lock(&self.pardons).is_empty();
         let fingerprint = worth_asking.then(|| message.fingerprint());
         fingerprint.is_some_and(|print| lock(&self.pardons).claim(print)) || timed_out

@@ -107,7 +107,7 @@ impl<'a> Returner<'a> {
             _ if work.consumers == 0 => return Ok(IDLE_PAUSE),
             Step::Run if self.run.as_ref().is_none_or(JoinHandle::is_finished) => {
                 self.room.start_over(before);
-                self.start_one(before.most_unsettled <= 1).await?;
+                self.start_one().await?;
                 return Ok(Duration::ZERO);
             }
             Step::Wait | Step::Run => 0,
@@ -175,8 +175,8 @@ impl<'a> Returner<'a> {
         is_alone
     }
 
-    /// `alone` is for a loop that may count on one handler running at a time.
-    async fn start_one(&mut self, alone: bool) -> Result<(), Error> {
+    async fn start_one(&mut self) -> Result<(), Error> {
+        let alone = self.calls.run_one_at_a_time();
         let (pipeline, line) = (self.pipeline.clone(), self.line.clone());
         let open_call = self.calls.keep_one_open();
         let Some(got) = self.aside.get(&pipeline.queue.topology.names.aside).await? else {

@@ -134,6 +134,11 @@ impl History {
             .unwrap_or(self.delivery_count)
     }
 
+    /// RabbitMQ 4.3 leaves a consumer timeout out of the delivery count, as it does a requeue.
+    pub(crate) fn may_have_timed_out(&self) -> bool {
+        self.acquired_count > self.delivery_count
+    }
+
     fn returned(names: &Names, arrival: Arrival, envelope: Envelope<'_>) -> Self {
         let properties = envelope.properties;
         let nacks = Death::find(properties, &names.work, Some(Reason::Rejected));

@@ -178,6 +178,35 @@ async fn retries_outlast_a_backlog_that_expires_and_run_one_at_a_time_if_all_els
 }
 
 #[tokio::test]
+async fn a_retry_that_hangs_holds_up_no_backlog_if_several_handlers_can_run() {
+    Host::each(async |host| {
+        let (scene, calls) = (Scene::new().await, Calls::default());
+        let queue = scene.adopted("classic", []).await;
+        let gates = Arc::new([Semaphore::new(0), Semaphore::new(0)]);
+        let shared = gates.clone();
+        let handler = move |message: Message| {
+            let gates = shared.clone();
+            async move {
+                let is_a_retry = message.attempt().number() > 1;
+                let _ = gates[usize::from(is_a_retry)].acquire().await;
+                Ok(())
+            }
+        };
+        let hosted = host.run(scene.broker.url(), queue, quick(), 2, &calls, handler);
+        let hosted = hosted.await;
+        let backlog = scene.publish_many("new", 1000).await;
+        calls.reach(2).await;
+        hold(&scene, "wait.aside", "hangs").await;
+        gates[0].close();
+        calls.reach(backlog.len() + 1).await;
+        gates[1].close();
+        hosted.stop().await;
+        assert_eq!(calls.of("hangs").count(), 1);
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn due_retries_outlast_a_ttl_that_a_policy_gives_the_aside_queue() {
     Host::each(async |host| {
         let (scene, gateway) = (Scene::new().await, Gateway::closed());
