@@ -239,6 +239,13 @@ async fn after_a_fix_another_sites_retries_no_longer_arrive() {
         site.look_up(&path).to_string().contains("federation: ")
     };
     until("the sites are linked", async || is_linked("Q.move")).await;
+    // RabbitMQ 4.3 leaves a link's bindings behind if it stops that link while it is starting.
+    let starting = "[L || L <- rabbit_federation_status:status(), \
+                    proplists:get_value(status, L) =/= running].";
+    until("every link runs", async || {
+        site.broker.ctl(&["eval", starting]).await.unwrap().trim() == "[]"
+    })
+    .await;
     let check = format!("check Q --url {there}");
     let found = site.managed(&check).await.exits(6);
     found
