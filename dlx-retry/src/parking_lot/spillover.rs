@@ -159,11 +159,7 @@ impl<'a> Spillover<'a> {
     /// As a worker's move, it keeps the message's route and its counts. With a cause it is parked.
     fn copy_of(&self, delivery: &Delivery, cause: Option<&Cause>) -> Option<Outgoing> {
         let (names, delivered) = (self.replayer.names, &delivery.properties);
-        let envelope = Envelope {
-            exchange: delivery.exchange.as_str(),
-            redelivered: delivery.redelivered,
-            properties: delivered,
-        };
+        let envelope = Envelope::of(delivery);
         let history = History::read(names, envelope);
         let (exchange, routing_key) = match &history.route {
             Some((exchange, key)) => (exchange.as_str(), key.as_str()),

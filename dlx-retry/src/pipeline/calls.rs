@@ -96,12 +96,7 @@ impl Calls {
 }
 
 fn may_follow_a_timeout(delivery: &Delivery, names: &Names) -> bool {
-    let envelope = Envelope {
-        exchange: delivery.exchange.as_str(),
-        redelivered: delivery.redelivered,
-        properties: &delivery.properties,
-    };
-    delivery.redelivered && History::read(names, envelope).may_have_timed_out()
+    delivery.redelivered && History::read(names, Envelope::of(delivery)).may_have_timed_out()
 }
 
 #[cfg(test)]

@@ -151,6 +151,12 @@ impl Pipeline {
 
     /// Reads a delivery's history, and decides whether it will run.
     pub(crate) fn admit(&self, delivery: Delivery, source: Source, line: &Arc<Line>) -> Job {
+        let names = &self.queue.topology.names;
+        let envelope = Envelope::of(&delivery);
+        let (history, death) = match source {
+            Source::Forward => History::of_parked(names, envelope),
+            _ => (History::read(names, envelope), None),
+        };
         let Delivery {
             delivery_tag: tag,
             exchange,
@@ -160,16 +166,6 @@ impl Pipeline {
             data,
             acker,
         } = delivery;
-        let names = &self.queue.topology.names;
-        let envelope = Envelope {
-            exchange: exchange.as_str(),
-            redelivered,
-            properties: &properties,
-        };
-        let (history, death) = match source {
-            Source::Forward => History::of_parked(names, envelope),
-            _ => (History::read(names, envelope), None),
-        };
         let delivered = Delivered {
             exchange,
             routing_key,

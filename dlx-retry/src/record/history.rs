@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use lapin::BasicProperties;
+use lapin::message::Delivery;
 use lapin::types::AMQPValue;
 
 use super::Death;
@@ -16,6 +17,16 @@ pub(crate) struct Envelope<'a> {
     pub(crate) exchange: &'a str,
     pub(crate) redelivered: bool,
     pub(crate) properties: &'a BasicProperties,
+}
+
+impl<'a> Envelope<'a> {
+    pub(crate) fn of(delivery: &'a Delivery) -> Self {
+        Self {
+            exchange: delivery.exchange.as_str(),
+            redelivered: delivery.redelivered,
+            properties: &delivery.properties,
+        }
+    }
 }
 
 /// The way by which a message came, which decides how far its headers are believed.
