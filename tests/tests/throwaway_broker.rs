@@ -32,6 +32,9 @@ async fn subprocess() {
         .unwrap();
 }
 
+/// A real version could be found under `target/`, where an earlier run has installed it.
+const NO_SUCH_VERSION: &str = "1.2.3";
+
 const SUBPROCESS: [&str; 4] = ["subprocess", "--exact", "--ignored", "--nocapture"];
 
 fn subprocess_with(kind: &str) -> Command {
@@ -212,11 +215,11 @@ async fn report_with_docker(script: &str, version: &str, image: &str) -> String 
 /// The engine has no images, and can pull none.
 async fn report_without_brokers(image: &str) -> String {
     let script = "[ $1 = version ] || { echo no network; exit 1; }";
-    report_with_docker(script, "1.2.3", image).await
+    report_with_docker(script, NO_SUCH_VERSION, image).await
 }
 
 /// The context leads to `endpoint`, where every container turns out to be the shared broker.
-async fn report_with_context(endpoint: &str, broker: &Broker) -> String {
+async fn report_with_context(endpoint: &str, version: &str, broker: &Broker) -> String {
     let script = format!(
         "case $1 in
             context) echo {endpoint} ;;
@@ -225,7 +228,7 @@ async fn report_with_context(endpoint: &str, broker: &Broker) -> String {
         esac",
         port = broker.port()
     );
-    report_with_docker(&script, broker.version(), "").await
+    report_with_docker(&script, version, "").await
 }
 
 #[tokio::test]
@@ -236,7 +239,7 @@ async fn an_engine_that_only_the_docker_command_can_find_runs_the_broker() {
         "tcp://localhost:2375",
         "ssh://me@127.0.0.1",
     ] {
-        let said = report_with_context(endpoint, &broker).await;
+        let said = report_with_context(endpoint, broker.version(), &broker).await;
         assert_eq!(said, broker.port().to_string(), "{endpoint}");
     }
 }
@@ -245,7 +248,7 @@ async fn an_engine_that_only_the_docker_command_can_find_runs_the_broker() {
 async fn an_engine_on_another_machine_is_passed_over() {
     let broker = Broker::shared().await.unwrap();
     for endpoint in ["tcp://192.0.2.1:2376", "ssh://me@192.0.2.1"] {
-        let said = report_with_context(endpoint, &broker).await;
+        let said = report_with_context(endpoint, NO_SUCH_VERSION, &broker).await;
         for words in ["192.0.2.1", "another machine", "rabbitmq-server on PATH"] {
             assert!(said.contains(words), "{said}");
         }
