@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::policy_lock;
 use crate::scene::Scene;
 
 /// `guest:guest`
@@ -10,6 +11,10 @@ const AUTHORIZATION: &str = "Basic Z3Vlc3Q6Z3Vlc3Q=";
 impl Scene {
     /// Calls the management API, and gives its answer.
     pub async fn manage(&self, method: &'static str, path: &str, body: Value) -> Value {
+        let _lock = match path.contains("policies/") {
+            true => Some(policy_lock::acquire(&self.broker).await),
+            false => None,
+        };
         let url = format!(
             "{}/api/{path}",
             self.broker.management_url().trim_end_matches('/')

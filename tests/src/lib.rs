@@ -5,6 +5,7 @@ pub mod calls;
 pub mod disguise;
 pub mod hosts;
 pub mod logs;
+pub mod policy_lock;
 pub mod proxy;
 pub mod raw;
 pub mod scene;

@@ -2,6 +2,7 @@
 
 use dlx_retry::lapin::options::*;
 use dlx_retry::lapin::types::{AMQPValue, FieldTable};
+use dlx_retry_tests::policy_lock;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
@@ -30,13 +31,14 @@ impl Site {
 
     /// Sets one of the `policies` or `operator-policies` on each name that starts with the work
     /// queue's and goes on as `rest`.
-    pub(crate) fn impose(&self, layer: &str, rest: &str, priority: u32, definition: Value) {
+    pub(crate) async fn impose(&self, layer: &str, rest: &str, priority: u32, definition: Value) {
         let pattern = format!("^{}{rest}", self.queue);
         let applies = if layer == "policies" { "all" } else { "queues" };
         let body = json!({
             "pattern": pattern, "apply-to": applies, "priority": priority, "definition": definition,
         });
-        self.put(&format!("{layer}/%2f/{}-{priority}", self.queue), body);
+        self.put_policy(&format!("{layer}/%2f/{}-{priority}", self.queue), body)
+            .await;
     }
 
     /// Makes a vhost, and gives its URL.
@@ -106,6 +108,7 @@ impl Site {
         );
         for command in String::from_utf8(read.stdout).unwrap().lines() {
             let arguments: Vec<_> = command.split_terminator('\0').collect();
+            let _lock = policy_lock::acquire(&self.broker).await;
             self.broker.ctl(&arguments).await.unwrap();
         }
     }

@@ -22,24 +22,27 @@ async fn a_fresh_topology_is_sound_even_to_an_account_that_can_only_look() {
 #[tokio::test]
 async fn policies_that_override_our_arguments_are_dangers() {
     let site = Site::new().await;
-    let policy = |kind: &str, suffix: &str, objects: &str, definition| {
+    let policy = async |kind: &str, suffix: &str, objects: &str, definition| {
         let pattern = format!("^{}{suffix}$", site.queue);
         let body = json!({ "pattern": pattern, "apply-to": objects, "definition": definition });
-        site.put(&format!("{kind}/%2f/{}-{objects}", site.queue), body);
+        site.put_policy(&format!("{kind}/%2f/{}-{objects}", site.queue), body)
+            .await;
     };
     policy(
         "operator-policies",
         ".parked",
         "queues",
         json!({ "message-ttl": 60_000 }),
-    );
-    policy("policies", "", "queues", json!({ "overflow": "drop-head" }));
+    )
+    .await;
+    policy("policies", "", "queues", json!({ "overflow": "drop-head" })).await;
     policy(
         "policies",
         ".move",
         "exchanges",
         json!({ "alternate-exchange": "elsewhere" }),
-    );
+    )
+    .await;
 
     site.managed("check Q")
         .await

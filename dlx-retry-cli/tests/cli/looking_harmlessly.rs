@@ -24,7 +24,7 @@ async fn listed(site: &Site, options: &str) -> Vec<u32> {
 async fn no_command_uses_a_message_up_under_any_delivery_limit() {
     let check = async |limit: u32| {
         let site = Site::with(|queue| queue.ttl(Duration::ZERO)).await;
-        site.govern_lot(json!({ "delivery-limit": limit }));
+        site.govern_lot(json!({ "delivery-limit": limit })).await;
         site.park(0..20).await;
         let bystander = AMQPValue::FieldArray(vec![text(&site.name("Q.suspects"))].into());
         let hazards = BasicProperties::default()
@@ -68,7 +68,7 @@ async fn a_limit_that_comes_after_many_looks_takes_nothing() {
     for _ in 0..4 {
         assert_eq!(listed(&site, &reader).await, Vec::from_iter(0..20));
     }
-    site.govern_lot(json!({ "delivery-limit": 1 }));
+    site.govern_lot(json!({ "delivery-limit": 1 })).await;
     for _ in 0..3 {
         assert_eq!(listed(&site, "--all").await, Vec::from_iter(0..20));
     }
@@ -77,7 +77,7 @@ async fn a_limit_that_comes_after_many_looks_takes_nothing() {
 #[tokio::test]
 async fn looks_that_are_killed_or_interrupted_use_nothing_up() {
     let site = Site::new().await;
-    site.govern_lot(json!({ "delivery-limit": 1 }));
+    site.govern_lot(json!({ "delivery-limit": 1 })).await;
     site.park(0..1500).await;
     let reading = async || {
         let mut child = site.spawn("list Q --bodies");
@@ -113,14 +113,15 @@ async fn a_long_parking_lot_keeps_its_front_and_is_copied_only_under_a_limit() {
     // Earlier versions have no such policy.
     let delays = site.broker_is_at_least([4, 3]);
     if delays {
-        site.govern_lot(json!({ "delayed-retry-type": "all", "delayed-retry-min": 2000 }));
+        site.govern_lot(json!({ "delayed-retry-type": "all", "delayed-retry-min": 2000 }))
+            .await;
     }
     let look = site.dlx("list Q --sample 20").await.exits(0);
     assert_eq!(look.contains("delayed-retry-type"), delays, "{look:?}");
     assert!(site.depth("Q.parked").await >= 10_099);
     site.await_depth("Q.parked", 10_100).await;
 
-    site.govern_lot(json!({ "delivery-limit": 1 }));
+    site.govern_lot(json!({ "delivery-limit": 1 })).await;
     for _ in 0..3 {
         assert_eq!(listed(&site, "--sample 20").await.len(), 20);
     }
@@ -130,7 +131,7 @@ async fn a_long_parking_lot_keeps_its_front_and_is_copied_only_under_a_limit() {
 #[tokio::test]
 async fn priorities_neither_repeat_nor_skip_a_message() {
     let site = Site::new().await;
-    site.govern_lot(json!({ "delivery-limit": 0 }));
+    site.govern_lot(json!({ "delivery-limit": 0 })).await;
     for number in 0..60u8 {
         let properties = BasicProperties::default().with_priority(number % 3 * 4);
         site.publish("", "Q.parked", properties, number.to_string().as_bytes())
@@ -151,7 +152,8 @@ async fn a_full_parking_lot_is_listed_and_stays_whole() {
         site.park(0..50).await;
         site.govern_lot(
             json!({ "max-length": max_length, "overflow": overflow, "delivery-limit": 2 }),
-        );
+        )
+        .await;
         for _ in 0..5 {
             let found = BTreeSet::from_iter(listed(&site, "--all").await);
             assert_eq!(found, (0..50).collect(), "{overflow} at {max_length}");
@@ -169,7 +171,7 @@ async fn a_full_parking_lot_is_listed_and_stays_whole() {
 #[tokio::test]
 async fn a_message_too_large_to_copy_outlasts_the_limit_too() {
     let site = Site::new().await;
-    site.govern_lot(json!({ "delivery-limit": 1 }));
+    site.govern_lot(json!({ "delivery-limit": 1 })).await;
     let filler = text(&"x".repeat(site.frame_max() - 100));
     let properties = BasicProperties::default().with_headers(table([("filler", filler)]));
     site.publish("", "Q.parked", properties, b"large").await;
@@ -183,7 +185,7 @@ async fn a_message_too_large_to_copy_outlasts_the_limit_too() {
 #[tokio::test]
 async fn an_account_that_cannot_copy_is_stopped_at_the_limit_and_loses_nothing() {
     let site = Site::new().await;
-    site.govern_lot(json!({ "delivery-limit": 2 }));
+    site.govern_lot(json!({ "delivery-limit": 2 })).await;
     site.park(0..20).await;
     let list = format!("list Q --url {}", site.account(READ_ONLY));
     for _ in 0..2 {
@@ -213,7 +215,8 @@ async fn a_policy_that_delays_requeues_hides_nothing_or_is_named() {
     // Earlier versions have no such policy.
     let delays = site.broker_is_at_least([4, 3]);
     if delays {
-        site.govern_lot(json!({ "delayed-retry-type": "all", "delayed-retry-min": 600_000 }));
+        site.govern_lot(json!({ "delayed-retry-type": "all", "delayed-retry-min": 600_000 }))
+            .await;
     }
     for _ in 0..2 {
         site.dlx("list Q").await.exits(0).says("holds 20 messages");
@@ -239,7 +242,7 @@ async fn a_policy_that_delays_requeues_hides_nothing_or_is_named() {
 #[tokio::test]
 async fn listing_works_at_the_vhosts_limits_on_queues_and_connections() {
     let site = Site::in_own_vhost().await;
-    site.govern_lot(json!({ "delivery-limit": 1 }));
+    site.govern_lot(json!({ "delivery-limit": 1 })).await;
     site.park(0..20).await;
     // The test holds one connection itself.
     for (limit, value) in [("max-queues", 4), ("max-connections", 2)] {
@@ -263,7 +266,7 @@ async fn listing_works_at_the_vhosts_limits_on_queues_and_connections() {
 #[tokio::test]
 async fn after_a_killed_look_the_next_holds_few_messages_at_a_time() {
     let site = Site::new().await;
-    site.govern_lot(json!({ "delivery-limit": 1 }));
+    site.govern_lot(json!({ "delivery-limit": 1 })).await;
     site.park(0..1000).await;
     // A reader that dies with them all leaves each at the limit.
     let dying = dlx_retry::lapin::Connection::connect(site.broker.url(), Default::default());

@@ -43,10 +43,11 @@ async fn adopted(kind: &str, arguments: &[(&str, AMQPValue)]) -> Site {
     site
 }
 
-fn set_policy(site: &Site, definition: Value) {
+async fn set_policy(site: &Site, definition: Value) {
     let pattern = format!("^{}$", site.queue);
     let policy = json!({ "pattern": pattern, "definition": definition, "apply-to": "queues" });
-    site.put(&format!("policies/%2f/{}", site.queue), policy);
+    site.put_policy(&format!("policies/%2f/{}", site.queue), policy)
+        .await;
 }
 
 async fn publish_live(site: &Site, number: u32) {
@@ -139,7 +140,7 @@ async fn no_limit_drops_a_replayed_message_whether_set_by_argument_or_by_policy(
         });
         let mut sites = join_all(by_argument).await;
         sites.push(adopted(kind, &[]).await);
-        set_policy(&sites[3], json!({ "max-length": 1 }));
+        set_policy(&sites[3], json!({ "max-length": 1 })).await;
         let replay = async |site| replays_all(site, &Slow::start(site, 4, 30).await, 0..60).await;
         join_all(sites.iter().map(replay)).await;
     }
@@ -149,7 +150,7 @@ async fn no_limit_drops_a_replayed_message_whether_set_by_argument_or_by_policy(
 async fn a_ttl_shorter_than_a_job_expires_neither_replayed_nor_live_messages() {
     let replay = async |kind| {
         let site = adopted(kind, &[]).await;
-        set_policy(&site, json!({ "message-ttl": 50, "max-length": 1 }));
+        set_policy(&site, json!({ "message-ttl": 50, "max-length": 1 })).await;
         site.park(0..8).await;
         let worker = Slow::start(&site, 2, 300).await;
         let replay = site.spawn("replay Q --all --yes");
@@ -371,7 +372,7 @@ async fn behind_a_single_active_consumer_no_limit_that_can_be_seen_drops_a_copy_
         site.park(0..20).await;
         let worker = Slow::with_permits(&site, 2, 0, 0).await;
         let ran = if by_policy {
-            set_policy(&site, json!({ name: limit }));
+            set_policy(&site, json!({ name: limit })).await;
             site.await_policy("/", "Q", json!({ name: limit })).await;
             site.managed("replay Q --all --yes --json").await
         } else {
@@ -519,7 +520,7 @@ async fn the_management_api_shows_what_a_policy_makes_of_a_queue() {
     let replay = async |(site, policy, is_safe): (Site, Option<Value>, bool)| {
         site.park(0..5).await;
         if let Some(policy) = policy {
-            set_policy(&site, policy);
+            set_policy(&site, policy).await;
         }
         let ran = site.managed("replay Q --all --yes").await;
         if is_safe {

@@ -24,7 +24,7 @@ async fn adopted(arguments: Value) -> Site {
 /// Sets a policy with a key that came with `version`, or asserts that an older broker refuses it.
 async fn impose_since(site: &Site, version: [u32; 2], definition: Value) -> bool {
     if site.is_at_least(version) {
-        site.impose("policies", "", 0, definition);
+        site.impose("policies", "", 0, definition).await;
         return true;
     }
     let (name, definition) = (&site.queue, definition.to_string());
@@ -79,7 +79,8 @@ async fn without_a_dead_letter_routing_key_a_nack_finds_its_step_again() {
         "$",
         0,
         json!({ "dead-letter-routing-key": "dead" }),
-    );
+    )
+    .await;
     site.managed("check Q")
         .await
         .exits(0)
@@ -127,7 +128,7 @@ async fn what_an_adopted_queue_would_drop_is_parked_after_a_fix() {
         ),
     ] {
         let site = adopted(arguments).await;
-        site.impose("policies", "$", 0, by_policy.clone());
+        site.impose("policies", "$", 0, by_policy.clone()).await;
         site.managed("check Q")
             .await
             .exits(6)
@@ -231,7 +232,7 @@ async fn after_a_fix_another_sites_retries_no_longer_arrive() {
         "pattern": r"^(?!amq\.)", "apply-to": "exchanges",
         "definition": { "federation-upstream-set": "all" },
     });
-    site.put("policies/there/federate", federate);
+    site.put_policy("policies/there/federate", federate).await;
 
     // A link shows as a binding from the exchange here to a queue of its own.
     let is_linked = |exchange: &str| {

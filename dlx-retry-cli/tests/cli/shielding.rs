@@ -23,7 +23,7 @@ async fn survives_broad_limits(layer: &str) {
     let site = Site::new().await;
     site.declare(waiting("1h")).await;
     let limits = |expires: u32| json!({ "message-ttl": 300, "max-length": 2, "delivery-limit": 1, "expires": expires });
-    site.impose(layer, "", 7, limits(600_000));
+    site.impose(layer, "", 7, limits(600_000)).await;
     site.managed("check Q").await.exits(6);
     site.fix().await;
 
@@ -53,7 +53,7 @@ async fn survives_broad_limits(layer: &str) {
         .await;
     site.fill("Q.eu", 1).await;
     site.await_depth("Q.eu", 0).await;
-    site.impose(layer, "", 7, limits(1000));
+    site.impose(layer, "", 7, limits(1000)).await;
     let path = "queues/%2f?columns=name";
     let is_gone = async || !site.look_up(path).to_string().contains(&site.name("Q.eu"));
     until("the other queue expires", is_gone).await;
@@ -78,8 +78,10 @@ async fn after_a_fix_a_broad_operator_policy_deletes_nothing_parked_or_waiting()
 async fn after_a_fix_what_a_full_parking_lot_had_refused_arrives() {
     let site = Site::new().await;
     site.declare(waiting("1h")).await;
-    site.impose("policies", ".parked", 0, json!({ "max-length": 0 }));
-    site.impose("policies", "$", 1, json!({ "message-ttl": 0 }));
+    site.impose("policies", ".parked", 0, json!({ "max-length": 0 }))
+        .await;
+    site.impose("policies", "$", 1, json!({ "message-ttl": 0 }))
+        .await;
     // A quorum queue takes one more than its limit.
     site.fill("Q", 1).await;
     site.await_depth("Q.parked", 1).await;
@@ -99,13 +101,15 @@ async fn only_an_administrator_can_outrank_an_operator_policy() {
         ".parked",
         0,
         json!({ "message-ttl": 100 }),
-    );
+    )
+    .await;
     site.impose(
         "policies",
         ".parked",
         99,
         json!({ "overflow": "reject-publish" }),
-    );
+    )
+    .await;
     site.park(0..1).await;
     site.await_depth("Q.parked", 0).await;
 
@@ -124,9 +128,11 @@ async fn each_queue_keeps_its_harmless_keys_and_a_second_fix_changes_nothing() {
     site.add_queue("Q.forward", json!({})).await;
     let with_ttl = |place| json!({ "message-ttl": 60_000, "queue-leader-locator": place });
     let broad = json!({ "message-ttl": 60_000, "dead-letter-exchange": "audit" });
-    site.impose("policies", "", 0, broad.clone());
-    site.impose("policies", ".parked", 3, with_ttl("balanced"));
-    site.impose("policies", ".*1h$", 4, with_ttl("client-local"));
+    site.impose("policies", "", 0, broad.clone()).await;
+    site.impose("policies", ".parked", 3, with_ttl("balanced"))
+        .await;
+    site.impose("policies", ".*1h$", 4, with_ttl("client-local"))
+        .await;
 
     assert_eq!(site.fix().await["applied"].as_array().unwrap().len(), 3);
     for (queue, definition) in [
@@ -146,7 +152,8 @@ async fn each_queue_keeps_its_harmless_keys_and_a_second_fix_changes_nothing() {
     assert_eq!(site.fix().await["applied"], json!([]));
     assert_eq!(policies(&site), before);
 
-    site.impose("policies", ".suspects", 5000, json!({ "expires": 600_000 }));
+    site.impose("policies", ".suspects", 5000, json!({ "expires": 600_000 }))
+        .await;
     site.managed("check Q").await.exits(6);
     site.fix().await;
     site.await_policy("/", "Q.suspects", json!({ "overflow": "reject-publish" }))
@@ -161,7 +168,8 @@ async fn a_fix_also_saves_what_was_already_parked_under_a_ttl() {
         ".(parked|eu)",
         0,
         json!({ "message-ttl": 10_000 }),
-    );
+    )
+    .await;
     site.add_queue("Q.eu", json!({ "x-queue-type": "quorum" }))
         .await;
     site.park(0..3).await;
@@ -182,10 +190,11 @@ async fn the_printed_commands_work_in_a_shell_whatever_the_names() {
     let url = site.add_vhost(&vhost);
     let broad = json!({ "message-ttl": 60_000, "dead-letter-exchange": "it's \"$é🙂\"" });
     let policy = json!({ "pattern": "", "definition": broad });
-    site.put(
+    site.put_policy(
         &format!("policies/{}/all%0Aof%20it", encoded(&vhost)),
         policy,
-    );
+    )
+    .await;
     let management = ["--url", &url, "--management", site.broker.management_url()];
     let run = async |options: &[&str], queue: &str| {
         Ran::of(dlx().args(options).args(["--", queue]).spawn().unwrap()).await
@@ -234,7 +243,8 @@ async fn the_printed_commands_work_in_a_shell_whatever_the_names() {
 #[tokio::test]
 async fn a_fix_is_shown_and_waits_for_a_yes() {
     let site = Site::new().await;
-    site.impose("policies", ".parked", 0, json!({ "expires": 600_000 }));
+    site.impose("policies", ".parked", 0, json!({ "expires": 600_000 }))
+        .await;
     let before = policies(&site);
     site.managed("check Q --fix").await.exits(2).says("--yes");
     site.managed("check Q --yes").await.exits(2).says("--fix");
@@ -244,7 +254,10 @@ async fn a_fix_is_shown_and_waits_for_a_yes() {
         site.queue,
         site.broker.management_url()
     );
-    let answer = async |typed| crate::terminal::on_terminal(&site, &line, &[], typed).await;
+    let answer = async |typed| {
+        let _lock = dlx_retry_tests::policy_lock::acquire(&site.broker).await;
+        crate::terminal::on_terminal(&site, &line, &[], typed).await
+    };
     answer("\n")
         .await
         .exits(5)

@@ -12,6 +12,7 @@ use dlx_retry::lapin::types::{AMQPValue, FieldTable};
 use dlx_retry::lapin::{BasicProperties, Channel, Connection};
 use dlx_retry::testing::Broker;
 use dlx_retry::{Consumer, DeadLetterLayer, Failure, Message, Policy, Queue, Worker};
+use dlx_retry_tests::policy_lock;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use serde_json::Value;
@@ -132,6 +133,10 @@ impl Site {
     }
 
     pub(crate) async fn managed(&self, line: &str) -> Ran {
+        let _lock = match line.contains("--fix") {
+            true => Some(policy_lock::acquire(&self.broker).await),
+            false => None,
+        };
         self.dlx(&format!(
             "{line} --management {}",
             self.broker.management_url()
@@ -296,18 +301,24 @@ impl Site {
         put(&self.broker, path, body);
     }
 
+    /// The same for a policy of either layer.
+    pub(crate) async fn put_policy(&self, path: &str, body: Value) {
+        let _lock = policy_lock::acquire(&self.broker).await;
+        self.put(path, body);
+    }
+
     /// Puts a policy on the parking lot alone.
-    pub(crate) fn govern_lot(&self, definition: Value) {
+    pub(crate) async fn govern_lot(&self, definition: Value) {
         let vhost = self
             .url
             .rsplit('/')
             .next()
             .filter(|last| *last == self.queue);
         let pattern = format!(r"^{}\.parked$", self.queue);
-        self.put(
+        self.put_policy(
             &format!("policies/{}/{}", vhost.unwrap_or("%2f"), self.queue),
             serde_json::json!({ "pattern": pattern, "apply-to": "queues", "definition": definition }),
-        );
+        ).await;
     }
 
     pub(crate) fn frame_max(&self) -> usize {
