@@ -1,5 +1,6 @@
 //! From a snapshot of a vhost to what could lose or stall a work queue's messages. It does no I/O.
 
+mod applied;
 mod feature_flags;
 mod harm;
 mod ours;
@@ -68,6 +69,7 @@ impl Level {
 pub(crate) fn audit(snapshot: &Snapshot, work: &str, expected: Option<&Topology>) -> Audit {
     let targets = target::all(snapshot, work);
     let mut findings = policies::audit(&targets);
+    findings.extend(targets.iter().filter_map(applied::finding));
     let mut work_queue_keys = Default::default();
     if let Some(target) = targets.iter().find(|target| target.is_work_queue()) {
         let found = work_queue::audit(snapshot, target);

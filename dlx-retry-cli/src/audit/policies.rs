@@ -52,8 +52,8 @@ fn untried(targets: &[Target]) -> Vec<Finding> {
         Warning.finding(
             &subject(target),
             format!(
-                "{policy} would harm it, and only the broker can run its pattern; the broker's \
-                 statistics, which come late, don't say that it applies"
+                "{policy} would harm it, and only the broker can run its pattern; the broker \
+                 doesn't report that it applies, but its reports can be late"
             ),
             "check again in a few seconds, or write the pattern in a more common syntax",
         )

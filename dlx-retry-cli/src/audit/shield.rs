@@ -37,6 +37,11 @@ struct Group<'a> {
     members: Vec<&'a Target<'a>>,
 }
 
+/// Whether a policy is a shield, of this work queue or of another.
+pub(super) fn is_one(policy: &Policy) -> bool {
+    policy.name.starts_with(NAME_PREFIX)
+}
+
 /// `work_queue_keys` are those that the work queue's policy should gain.
 pub(super) fn needed(
     snapshot: &Snapshot,
@@ -137,11 +142,15 @@ fn idle_key(target: &Target, layer: Layer) -> (&'static str, Value) {
 
 impl Group<'_> {
     /// Above the whole layer, since any policy might match a later holding queue. Other shields
-    /// cannot, so they count only where they are in force.
+    /// cannot, so they count only where they match. An idle one counts too, since the broker ignores
+    /// a policy that is set again unchanged.
     fn priority(&self, snapshot: &Snapshot) -> f64 {
         let policies = snapshot.policies.iter().filter(|policy| {
-            let applies = self.members.iter().any(|it| it.policies.contains(policy));
-            policy.layer == self.layer && (applies || !policy.name.starts_with(NAME_PREFIX))
+            let matches = self.members.iter().any(|it| {
+                let mut idle = it.mismatch.iter().flat_map(|it| &it.idle_shields);
+                it.policies.contains(policy) || idle.any(|shield| shield == policy)
+            });
+            policy.layer == self.layer && (matches || !is_one(policy))
         });
         let highest = policies.map(|policy| policy.priority).fold(0.0, f64::max);
         highest.floor() + 1.0

@@ -1,7 +1,8 @@
 //! Which policies are in force on each of our queues and exchanges.
 //!
-//! The broker reports that among its statistics, which are late or switched off, and only for what
-//! exists. So it is worked out here from the policies themselves, by the broker's rules.
+//! The broker reports that only for what exists, and an operator policy only among its statistics,
+//! which are late or switched off. So it is worked out here from the policies themselves, by the
+//! broker's rules, and then compared with the report.
 
 use std::time::Duration;
 
@@ -9,9 +10,10 @@ use dlx_retry::Role;
 use dlx_retry_syntax::limits::MAX_DELAY;
 use serde_json::Value;
 
+use super::applied::{self, Mismatch};
 use super::ours;
 use super::pattern::Pattern;
-use crate::management::{Layer, Policy, Queue, Snapshot};
+use crate::management::{Exchange, Layer, Policy, Queue, Snapshot};
 
 /// A queue or exchange of ours, and the policies on it.
 pub(super) struct Target<'a> {
@@ -24,6 +26,7 @@ pub(super) struct Target<'a> {
     pub(super) policies: Vec<&'a Policy>,
     /// The policies whose patterns could not be tried on its name.
     pub(super) untried: Vec<&'a Policy>,
+    pub(super) mismatch: Option<Mismatch<'a>>,
 }
 
 #[derive(Clone, Copy)]
@@ -33,7 +36,8 @@ pub(super) enum Object<'a> {
     Exchange {
         internal: bool,
         has_alternate: bool,
-        reported_policy: Option<&'a str>,
+        /// `None` if it is not declared yet.
+        reported: Option<&'a Exchange>,
     },
 }
 
@@ -45,7 +49,7 @@ pub(super) fn all<'a>(snapshot: &'a Snapshot, work: &str) -> Vec<Target<'a>> {
         let object = Object::Exchange {
             internal: it.internal,
             has_alternate: it.alternate().is_some(),
-            reported_policy: it.policy.as_deref(),
+            reported: Some(it),
         };
         (it.name.clone(), object, None)
     });
@@ -69,13 +73,16 @@ pub(super) fn all<'a>(snapshot: &'a Snapshot, work: &str) -> Vec<Target<'a>> {
                 _ => {}
             }
         }
-        Target {
+        let mut target = Target {
             name,
             object,
             later,
             policies: applying,
             untried,
-        }
+            mismatch: None,
+        };
+        applied::compare(&mut target);
+        target
     });
     targets.collect()
 }
@@ -86,7 +93,7 @@ fn later(delay: Duration) -> [(String, &'static str, Object<'static>); 4] {
     let exchange = Object::Exchange {
         internal: false,
         has_alternate: true,
-        reported_policy: None,
+        reported: None,
     };
     let [step, wait] = [Role::Step(1, delay), Role::Wait(delay)].map(|it| Object::Queue(it, None));
     [
@@ -157,7 +164,7 @@ impl<'a> Target<'a> {
     }
 }
 
-impl Object<'_> {
+impl<'a> Object<'a> {
     pub(super) fn apply_to(self) -> &'static str {
         match self {
             Self::Queue(..) => "queues",
@@ -165,16 +172,19 @@ impl Object<'_> {
         }
     }
 
+    /// The name of the user policy that the broker has applied, if any. `None` if it didn't say.
+    pub(super) fn applied_policy(self) -> Option<Option<&'a str>> {
+        let applied = match self {
+            Self::Queue(_, queue) => &queue?.applied_policy,
+            Self::Exchange { reported, .. } => &reported?.applied_policy,
+        };
+        applied.as_ref().map(Option::as_deref)
+    }
+
     fn is_reported_with(self, policy: &Policy) -> bool {
         let name = match (self, policy.layer) {
-            (Self::Queue(_, Some(queue)), Layer::User) => queue.policy.as_deref(),
+            (_, Layer::User) => self.applied_policy().flatten(),
             (Self::Queue(_, Some(queue)), Layer::Operator) => queue.operator_policy.as_deref(),
-            (
-                Self::Exchange {
-                    reported_policy, ..
-                },
-                Layer::User,
-            ) => reported_policy,
             _ => None,
         };
         name == Some(&policy.name)

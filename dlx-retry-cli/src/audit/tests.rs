@@ -194,13 +194,31 @@ fn only_the_highest_policy_counts_and_in_a_tie_each_does() {
 }
 
 #[test]
-fn for_a_pattern_that_only_the_broker_can_run_its_statistics_decide() {
+fn for_a_pattern_that_only_the_broker_can_run_its_report_decides() {
     let mut snapshot = declared("q", "1s");
     snapshot.policies = vec![policy("(*UTF8)parked", 0, json!({"expires": 1}))];
     assert_eq!(gravest(&snapshot), Some(Warning));
     let lot = snapshot.queues.iter_mut().find(|it| it.name == "q.parked");
-    lot.unwrap().policy = Some(snapshot.policies[0].name.clone());
+    lot.unwrap().applied_policy = Some(Some(snapshot.policies[0].name.clone()));
     assert_eq!(gravest(&snapshot), Some(Danger));
+}
+
+#[test]
+fn a_shield_counts_only_where_the_broker_has_applied_it() {
+    let limited = json!({"x-queue-type": "quorum", "x-delivery-limit": 5});
+    let mut snapshot = adopted("quorum", limited);
+    fix(&mut snapshot);
+    let shield = snapshot.policies[0].clone();
+    let mut found_with = |applied: Option<Option<&str>>| {
+        let work = snapshot.queues.iter_mut().find(|it| it.name == "q");
+        work.unwrap().applied_policy = applied.map(|name| name.map(String::from));
+        let shields = audit(&snapshot, "q", None).shields.into_iter();
+        let priorities: Vec<_> = shields.map(|it| it.policy.priority).collect();
+        (gravest(&snapshot) == Some(Danger), priorities)
+    };
+    assert_eq!(found_with(None), (false, vec![]));
+    assert_eq!(found_with(Some(Some(&shield.name))), (false, vec![]));
+    assert_eq!(found_with(Some(None)), (true, vec![shield.priority + 1.0]));
 }
 
 #[test]

@@ -208,7 +208,7 @@ impl WorkQueue<'_> {
             bindings.any(|binding| key.is_none_or(|key| key == binding.routing_key))
                 || exchange.alternate().is_some()
                 || policies.any(|policy| {
-                    exchange.policy.as_ref() == Some(&policy.name)
+                    exchange.applied_policy.iter().flatten().eq([&policy.name])
                         && policy.definition.contains_key("alternate-exchange")
                 })
         })

@@ -4,7 +4,10 @@ mod client;
 mod objects;
 mod policy;
 
+use std::collections::HashMap;
+
 use dlx_retry::Role;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::client::Client;
@@ -13,7 +16,7 @@ pub(crate) use self::policy::{Definition, Layer, Policy};
 use crate::broker::Broker;
 use crate::exit::{Code, Outcome};
 
-const QUEUE_COLUMNS: &str = "?columns=name,type,durable,auto_delete,exclusive,arguments,policy,\
+const QUEUE_COLUMNS: &str = "?columns=name,type,durable,auto_delete,exclusive,arguments,\
     operator_policy,consumers,messages,messages_ready,\
     messages_unacknowledged,messages_dlx,messages_delayed";
 
@@ -62,7 +65,7 @@ impl Management {
 
     pub(crate) fn snapshot(&self) -> Outcome<Snapshot> {
         let client = &self.client;
-        let queues = self.queues()?;
+        let mut queues = self.queues()?;
         let overview: Value = client.get("overview", "?columns=rabbitmq_version")?;
         let version = overview["rabbitmq_version"].as_str().unwrap_or_default();
         let mut numbers = version.split('.').map_while(|number| number.parse().ok());
@@ -72,11 +75,21 @@ impl Management {
             let listed = client.list(layer.path(), "")?.into_iter();
             policies.extend(listed.map(|policy| Policy { layer, ..policy }));
         }
+        let mut applied = self.applied_policies("queues")?;
+        for queue in &mut queues {
+            queue.applied_policy = applied.remove(&queue.name);
+        }
+        let mut exchanges: Vec<Exchange> =
+            client.list("exchanges", "?columns=name,type,internal,arguments")?;
+        let mut applied = self.applied_policies("exchanges")?;
+        for exchange in &mut exchanges {
+            exchange.applied_policy = applied.remove(&exchange.name);
+        }
         Ok(Snapshot {
             vhost: client.vhost.clone(),
             version,
             queues,
-            exchanges: client.list("exchanges", "?columns=name,type,internal,arguments,policy")?,
+            exchanges,
             bindings: client.list("bindings", "")?,
             policies,
             // Older versions show these only to an administrator, and have none that matter here.
@@ -88,14 +101,40 @@ impl Management {
         })
     }
 
+    /// By the name of the queue or exchange. Asked for without statistics, it is never late.
+    fn applied_policies(&self, objects: &str) -> Outcome<HashMap<String, Option<String>>> {
+        #[derive(Deserialize)]
+        struct Object {
+            name: String,
+            policy: Option<String>,
+            state: Option<String>,
+        }
+        let query = "?disable_stats=true&columns=name,policy,state";
+        let mut listed: Vec<Object> = self.client.list(objects, query)?;
+        // A queue that is down is listed without its policy.
+        listed.retain(|it| it.state.as_deref() != Some("down"));
+        Ok(listed.into_iter().map(|it| (it.name, it.policy)).collect())
+    }
+
     pub(crate) fn set(&self, policy: &Policy) -> Outcome {
+        self.set_at(policy, json!(policy.priority as i64))
+    }
+
+    /// Has the broker apply all of the vhost's policies again, which it does only after a change.
+    /// `policy` is one that we have set. It goes up by half a rank, and back.
+    pub(crate) fn apply_all_again(&self, policy: &Policy) -> Outcome {
+        self.set_at(policy, json!(policy.priority + 0.5))?;
+        self.set(policy)
+    }
+
+    fn set_at(&self, policy: &Policy, priority: Value) -> Outcome {
         let tag = match policy.layer {
             Layer::User => "policymaker",
             Layer::Operator => "administrator",
         };
         let body = json!({
             "pattern": policy.pattern, "apply-to": policy.apply_to,
-            "priority": policy.priority as i64, "definition": policy.definition,
+            "priority": priority, "definition": policy.definition,
         });
         self.client
             .put(policy.layer.path(), &policy.name, &body, tag)

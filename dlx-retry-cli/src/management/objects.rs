@@ -32,8 +32,10 @@ pub(crate) struct Queue {
     pub(crate) auto_delete: bool,
     pub(crate) exclusive: bool,
     pub(crate) arguments: Value,
+    /// The user policy that the broker has applied, if any. `None` if it didn't say.
+    #[serde(skip)]
+    pub(crate) applied_policy: Option<Option<String>>,
     /// This and all below are statistics, which come seconds late, or never.
-    pub(crate) policy: Option<String>,
     pub(crate) operator_policy: Option<String>,
     pub(crate) consumers: Option<u64>,
     pub(crate) messages: Option<u64>,
@@ -51,7 +53,9 @@ pub(crate) struct Exchange {
     pub(crate) kind: String,
     pub(crate) internal: bool,
     pub(crate) arguments: Value,
-    pub(crate) policy: Option<String>,
+    /// As for a queue.
+    #[serde(skip)]
+    pub(crate) applied_policy: Option<Option<String>>,
 }
 
 #[derive(Debug, Default, Deserialize)]

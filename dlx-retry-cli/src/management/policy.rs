@@ -41,6 +41,17 @@ impl Layer {
     }
 }
 
+impl Policy {
+    /// Equal, but for the half rank by which another `--fix` raises its policy for a moment.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let rounded = |policy: &Self| Self {
+            priority: policy.priority.floor(),
+            ..policy.clone()
+        };
+        self.name == other.name && rounded(self) == rounded(other)
+    }
+}
+
 impl fmt::Display for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.layer {

@@ -15,6 +15,7 @@ mod remedies;
 mod replay_limits;
 mod replaying;
 mod shielding;
+mod simultaneous_policies;
 mod site;
 #[cfg(target_os = "linux")]
 mod terminal;

@@ -1,5 +1,7 @@
 //! `dlx check`
 
+mod recheck;
+
 use std::ops::ControlFlow;
 
 use console::style;
@@ -45,16 +47,21 @@ pub(crate) async fn run(args: &Args, broker: &Broker, json: bool) -> Outcome {
     let look = || {
         let snapshot = management.snapshot_of(&args.queue)?;
         let expected = args.shape.is_given().then_some(&topology);
-        Outcome::Ok(audit::audit(&snapshot, &args.queue, expected))
+        let audit = audit::audit(&snapshot, &args.queue, expected);
+        Ok((audit, snapshot.policies))
     };
-    let mut audit = look()?;
+    let (mut audit, policies) = look()?;
     let mut applied = Vec::new();
     if args.fix && !audit.shields.is_empty() {
         fix(&audit, &management, args.yes)?;
-        if audit.shields.iter().any(|shield| shield.caution.is_some()) {
+        applied = audit.shields;
+        let ours: Vec<_> = applied.iter().map(|shield| &shield.policy).collect();
+        let again = || management.apply_all_again(ours[0]);
+        let rechecked = recheck::until_undisturbed(&ours, policies, look, again);
+        if applied.iter().any(|shield| shield.caution.is_some()) {
             lift_deadlines(broker, &args.queue).await;
         }
-        applied = std::mem::replace(&mut audit, look()?).shields;
+        audit = rechecked?;
     }
 
     let dangers = audit.findings.iter().filter(|it| it.level == Level::Danger);
