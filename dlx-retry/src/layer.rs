@@ -10,6 +10,7 @@ use lapin::message::Delivery;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinError;
+use tokio::time::Instant;
 use tokio_util::sync::DropGuard;
 use tokio_util::task::AbortOnDropHandle;
 use tower::{BoxError, Layer, Service};
@@ -225,8 +226,11 @@ impl DeadLetter {
     fn get_ready(&self) -> BoxFuture<'static, Result<Option<OwnedSemaphorePermit>, Error>> {
         let (pipeline, tickets) = (self.shared.pipeline.clone(), self.tickets.clone());
         let mut readying = Box::pin(async move {
+            let began = Instant::now();
             let ticket = tickets.acquire_owned().await.ok();
-            pipeline.ready().await.map(|()| ticket)
+            let ready = pipeline.ready().await;
+            pipeline.timeout.note_unready(began.elapsed());
+            ready.map(|()| ticket)
         });
         match readying.as_mut().now_or_never() {
             Some(ready) => std::future::ready(ready).boxed(),

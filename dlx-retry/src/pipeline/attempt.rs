@@ -120,11 +120,12 @@ impl Pipeline {
                 biased;
                 result = &mut handler => return Some(result),
                 () = warn => return None,
-                limit = self.timeout.elapsed() => limit,
+                limit = self.timeout.elapsed(&job.message) => limit,
             };
             job.message.cancel();
             if job.message.is_cancellable() {
-                let wind_down = WIND_DOWN.min(self.timeout.margin().unwrap_or(WIND_DOWN));
+                let wind_down =
+                    WIND_DOWN.min(self.timeout.margin(&job.message).unwrap_or(WIND_DOWN));
                 job.line
                     .give_up
                     .run_until_cancelled(timeout(wind_down, &mut handler))

@@ -286,7 +286,8 @@ impl Pipeline {
         // A job that is done at once never starts this, and so needs no timer.
         let noting = async {
             Box::pin(sleep_until(job.arrived + SLOW)).await;
-            self.timeout.note_slow(&job.message, job.arrived);
+            let through_a_loop = job.source == Source::WorkQueue && job.line.batch.is_none();
+            (self.timeout).note_slow(&job.message, job.arrived, through_a_loop);
             is_slow = true;
             std::future::pending().await
         };

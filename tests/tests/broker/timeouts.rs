@@ -1,5 +1,8 @@
 //! Our timeout, and the broker's.
 
+use futures_util::StreamExt;
+use tower::{Layer, Service, ServiceExt, service_fn};
+
 use crate::prelude::*;
 
 #[tokio::test]
@@ -179,6 +182,54 @@ async fn attempts_that_outlast_a_consumer_timeout_policy_count_and_end() {
         ),
         run(second, hang, true),
     );
+}
+
+/// Each job fits in the broker's timeout, but a whole prefetch of them doesn't.
+#[tokio::test]
+async fn a_loop_that_prefetches_past_the_consumer_timeout_has_no_good_job_cut_short() {
+    let (scene, finished) = (Scene::new().await, Calls::default());
+    let queue = scene.adopted("quorum", []).await;
+    // Before 3.12 no policy sets one, and nothing is taken back.
+    if scene.broker_is_at_least([3, 12, 0]) {
+        let timeout = json!({ "consumer-timeout": 3000 });
+        scene.set_policy(&scene.queue, timeout).await;
+    }
+    let jobs = scene.publish_many("job", 24).await;
+    let layer = DeadLetterLayer::declare(scene.broker.url(), queue, policy("20ms"));
+    let noted = finished.clone();
+    let mut service = layer.await.unwrap().layer(service_fn(move |message| {
+        let noted = noted.clone();
+        async move {
+            tokio::time::sleep(ms(500)).await;
+            noted.note(&message);
+            anyhow::Ok(())
+        }
+    }));
+    let connection = lapin::Connection::connect(scene.broker.url(), Default::default());
+    let connection = connection.await.unwrap();
+    let one_at_a_time = async {
+        let mut channel = connection.create_channel().await.unwrap();
+        loop {
+            // RabbitMQ 4.3 cancels the consumer, and older versions close the channel.
+            if !channel.status().connected() {
+                channel = connection.create_channel().await.unwrap();
+            }
+            channel.basic_qos(8, Default::default()).await.unwrap();
+            let (name, (options, arguments)) = (scene.queue.as_str().into(), Default::default());
+            let subscribed = channel.basic_consume(name, "".into(), options, arguments);
+            let mut deliveries = subscribed.await.unwrap();
+            while let Some(Ok(delivery)) = deliveries.next().await {
+                service.ready().await.unwrap().call(delivery).await.unwrap();
+            }
+        }
+    };
+    let all_finished = || jobs.iter().all(|job| finished.of(job).count() > 0);
+    tokio::select! {
+        () = until_true("every job to finish", all_finished) => {}
+        never = one_at_a_time => never,
+    }
+    assert_eq!(scene.logs("attempt failed"), [""; 0]);
+    assert_eq!(scene.depth(&scene.name("parked")).await, 0);
 }
 
 struct PanicsWhenDropped;
