@@ -340,3 +340,14 @@ async fn no_password_is_ever_shown() {
         .says("AMQP_ADDR")
         .never_says("hunter2");
 }
+
+#[tokio::test]
+async fn an_account_that_may_not_read_is_told_so() {
+    let site = Site::new().await;
+    site.park(0..3).await;
+    let url = site.account([".*", ".*", "^$"]);
+    for command in ["list Q", "purge Q --all --yes", "replay Q --all --yes"] {
+        let ran = site.dlx(&format!("{command} --url {url}")).await.exits(1);
+        ran.says("ACCESS_REFUSED").never_says("took back");
+    }
+}

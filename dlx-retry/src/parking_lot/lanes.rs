@@ -117,6 +117,11 @@ impl<'a> Lanes<'a> {
         let consumer = format!("dlx-{:010}", self.pages);
         self.pages += 1;
         let deliveries = lane.receive(&self.names.parked, &consumer, count).await;
+        let is_refused = matches!(&deliveries, Err(error) if error.kind() == ErrorKind::Permission);
+        if is_refused && crate::lock(&lane.held).is_empty() {
+            // The refusal closed it, which must not pass for messages being taken back.
+            self.lanes.pop();
+        }
         let deliveries = deliveries
             .map_err(|error| error.context(format!("cannot read '{}'", self.names.parked)))?;
         self.check()?;

@@ -38,6 +38,7 @@ use std::time::{Duration, SystemTime};
 use self::copier::Copier;
 use self::drain::{Action, Drain};
 pub use self::parked::{Id, Parked};
+use self::put_back::Purpose;
 use self::reader::Reader;
 use self::replay::Replayer;
 pub use self::run::{Ending, Report, Run};
@@ -153,11 +154,28 @@ impl ParkingLot {
     /// future can leave up to 500 messages parked twice, so prefer to break.
     pub async fn scan(
         &mut self,
+        visit: impl FnMut(Parked) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        self.walk(Purpose::Look, visit).await
+    }
+
+    /// Replaces every message with a fresh copy, which has the same [`Id`] and reads the same.
+    ///
+    /// A message that was parked under a `message-ttl` policy keeps its deadline when the policy
+    /// goes, and its copy doesn't. It fails if any could not be replaced; those stay parked.
+    pub async fn renew(&mut self) -> Result<(), Error> {
+        self.walk(Purpose::Renew, |_| ControlFlow::Continue(()))
+            .await
+    }
+
+    async fn walk(
+        &mut self,
+        purpose: Purpose,
         mut visit: impl FnMut(Parked) -> ControlFlow<()>,
     ) -> Result<(), Error> {
         let mut unseen = self.depth().await?;
         let began = SystemTime::now();
-        let mut reader = self.reader();
+        let mut reader = Reader::new(self, purpose);
         let scanned = async {
             while unseen > 0 {
                 let page = reader.page(unseen).await?;
@@ -326,7 +344,7 @@ impl ParkingLot {
     }
 
     fn reader(&self) -> Reader<'_> {
-        Reader::new(self)
+        Reader::new(self, Purpose::Look)
     }
 
     fn declarer(&self) -> Declarer {

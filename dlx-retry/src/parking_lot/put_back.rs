@@ -20,7 +20,7 @@ use super::lanes::{Lanes, Taken};
 use super::reader::{MAX_PAGE, PAGE_BYTES, PAGES_FOR_ORDER};
 use super::{Id, Parked, ParkingLot, limit_test};
 use crate::amqp::Version;
-use crate::{Error, lock};
+use crate::{Error, ErrorKind, lock};
 
 const FIRST_WITH_FREE_REQUEUE: Version = Version([4, 3, 0]);
 /// Above this, a walk that stops early doesn't go on to the end to restore the order.
@@ -28,8 +28,18 @@ const LONG: u64 = (PAGES_FOR_ORDER * MAX_PAGE) as u64;
 /// The most that is kept in memory to be copied later.
 const WAITING_BYTES: usize = 4 * PAGE_BYTES;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Look,
+    /// Only a copy will do. The walk goes to the end, so a long parking lot keeps its order too.
+    Renew,
+}
+
 pub(super) struct PutBack<'a> {
     lot: &'a ParkingLot,
+    purpose: Purpose,
+    /// How many messages are to be requeued, apart from this walk's copies.
+    uncopied: u64,
     /// Or why no copy can be published.
     copier: Result<Copier<'a>, Error>,
     copying: bool,
@@ -65,10 +75,18 @@ pub(super) fn requeue_is_free(lot: &ParkingLot) -> bool {
 
 impl<'a> PutBack<'a> {
     /// Decides before any message is taken, since a message that is held has to go back somehow.
-    pub(super) async fn choose(lot: &'a ParkingLot, depth: u64) -> Result<Self, Error> {
+    pub(super) async fn choose(
+        lot: &'a ParkingLot,
+        purpose: Purpose,
+        depth: u64,
+    ) -> Result<Self, Error> {
         let copier = Copier::open(lot).await;
-        let (free, is_long) = (requeue_is_free(lot), depth > LONG);
+        let (free, is_long) = (
+            requeue_is_free(lot),
+            depth > LONG && purpose == Purpose::Look,
+        );
         match &copier {
+            Err(error) if purpose == Purpose::Renew => return Err(error.clone()),
             // We had to publish on the connection that reads, and it can no longer settle.
             Err(error) if lot.connection.is_blocked() => return Err(error.clone()),
             Err(obstacle) if !free => backup::refuse_after_rescue(&lot.names, obstacle)?,
@@ -79,6 +97,8 @@ impl<'a> PutBack<'a> {
         let try_first = !copying && (copier.is_ok() || !free);
         Ok(Self {
             lot,
+            purpose,
+            uncopied: 0,
             copier,
             copying,
             is_long,
@@ -204,7 +224,15 @@ impl<'a> PutBack<'a> {
                 .fetch_add(requeued.missing, Ordering::Relaxed);
         }
         let dropped = self.backup.dropped(requeued.missing)?;
-        rescue(self.lot, &self.copier, dropped).await.and(copied)
+        rescue(self.lot, &self.copier, dropped).await.and(copied)?;
+        if self.purpose == Purpose::Look || self.uncopied == 0 {
+            return Ok(());
+        }
+        let cause = self.copier.err().unwrap_or_else(|| {
+            let cause = "the parking lot is full, or they are too large to publish again";
+            Error::new(ErrorKind::Refused, cause)
+        });
+        Err(cause.context(format!("{} could not be copied", self.uncopied)))
     }
 
     async fn try_first(&mut self, lanes: &mut Lanes<'_>, first: Taken) -> Result<(), Error> {
@@ -239,8 +267,9 @@ impl<'a> PutBack<'a> {
 
     /// They stay unacked until the walk ends.
     fn requeue_later(&mut self, messages: impl IntoIterator<Item = Taken>) {
-        if self.requeue_is_risky {
-            for taken in messages {
+        for taken in messages {
+            self.uncopied += u64::from(taken.copied_by != Some(self.walk));
+            if self.requeue_is_risky {
                 self.backup.keep(&taken.message, taken.delivery_count);
             }
         }

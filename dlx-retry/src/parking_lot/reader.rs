@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 pub(super) use super::lanes::taken_back;
 use super::lanes::{self, Lanes, Tag, Taken};
-use super::put_back::PutBack;
+use super::put_back::{Purpose, PutBack};
 use super::selection::Claim;
 use super::{Id, Parked, ParkingLot, Selection};
 use crate::Error;
@@ -22,6 +22,7 @@ pub(super) const PAGES_FOR_ORDER: usize = 10;
 
 pub(super) struct Reader<'a> {
     lot: &'a ParkingLot,
+    purpose: Purpose,
     lanes: Lanes<'a>,
     /// `None` until the first page.
     put_back: Option<PutBack<'a>>,
@@ -62,9 +63,10 @@ pub(super) struct Held {
 }
 
 impl<'a> Reader<'a> {
-    pub(super) fn new(lot: &'a ParkingLot) -> Self {
+    pub(super) fn new(lot: &'a ParkingLot, purpose: Purpose) -> Self {
         Self {
             lot,
+            purpose,
             lanes: Lanes::new(lot.declarer(), &lot.names),
             put_back: None,
             unseen: VecDeque::new(),
@@ -172,7 +174,7 @@ impl<'a> Reader<'a> {
         if self.lanes.ready == 0 {
             return Ok(());
         }
-        let put_back = PutBack::choose(self.lot, self.lanes.ready).await?;
+        let put_back = PutBack::choose(self.lot, self.purpose, self.lanes.ready).await?;
         let put_back = self.put_back.insert(put_back);
         if put_back.tries_one_first() {
             self.page_size = 1;
