@@ -15,19 +15,26 @@ mod target;
 mod tests;
 mod work_queue;
 
-use dlx_retry::Topology;
+use dlx_retry::{Role, Topology};
 use serde::Serialize;
 
 pub(crate) use self::replay::{Limits, Waiting, limits, waiting};
 pub(crate) use self::shield::Shield;
+use self::target::{Object, Target};
 use crate::management::Snapshot;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Audit {
     /// The gravest first.
     pub(crate) findings: Vec<Finding>,
     /// The policies to set, which mend every finding that a policy can.
     pub(crate) shields: Vec<Shield>,
+    /// Whether the broker applies something other than its policies call for.
+    pub(crate) is_out_of_step: bool,
+    /// Whether that may be no more than a report that is a few seconds old.
+    pub(crate) may_be_late: bool,
+    /// Whether messages may have been parked under a `message-ttl`, now or before a shield.
+    pub(crate) may_have_deadlines: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -69,12 +76,18 @@ impl Level {
 pub(crate) fn audit(snapshot: &Snapshot, work: &str, expected: Option<&Topology>) -> Audit {
     let targets = target::all(snapshot, work);
     let mut findings = policies::audit(&targets);
-    findings.extend(targets.iter().filter_map(applied::finding));
+    let out_of_step: Vec<_> = targets.iter().flat_map(applied::audit).collect();
+    let is_out_of_step = !out_of_step.is_empty();
+    findings.extend(out_of_step);
     let mut work_queue_keys = Default::default();
     if let Some(target) = targets.iter().find(|target| target.is_work_queue()) {
         let found = work_queue::audit(snapshot, target);
         findings.extend(found.0);
         work_queue_keys = found.1;
+        if !work_queue_keys.is_empty() {
+            // The shield ends a tie, and so may make room for more.
+            work_queue_keys.extend(work_queue::audit(snapshot, &target.without_ties()).1);
+        }
     }
     findings.extend(pieces::audit(snapshot, work, expected));
     findings.extend(feature_flags::audit(snapshot, work));
@@ -82,5 +95,14 @@ pub(crate) fn audit(snapshot: &Snapshot, work: &str, expected: Option<&Topology>
     Audit {
         findings,
         shields: shield::needed(snapshot, work, &targets, &work_queue_keys),
+        is_out_of_step,
+        may_be_late: targets.iter().any(applied::may_be_late),
+        may_have_deadlines: targets.iter().any(may_have_deadlines),
     }
+}
+
+fn may_have_deadlines(target: &Target) -> bool {
+    let mut definitions = target.policies.iter().map(|policy| &policy.definition);
+    matches!(target.object, Object::Queue(Role::ParkingLot, _))
+        && (definitions.any(|it| it.contains_key("message-ttl")) || applied::may_be_late(target))
 }

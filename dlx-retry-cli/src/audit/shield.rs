@@ -226,7 +226,7 @@ impl Group<'_> {
         lot.by_layer(self.layer, "message-ttl")?;
         Some(format!(
             "What was parked under the message-ttl keeps its deadline until it is copied, which \
-             --fix does, or afterwards `dlx list {}`. Above 10,000 messages, replay or export them.",
+             `dlx check {} --fix` does, even after this command.",
             shell::quote(work)
         ))
     }

@@ -16,6 +16,7 @@ use super::pattern::Pattern;
 use crate::management::{Exchange, Layer, Policy, Queue, Snapshot};
 
 /// A queue or exchange of ours, and the policies on it.
+#[derive(Clone)]
 pub(super) struct Target<'a> {
     pub(super) name: String,
     pub(super) object: Object<'a>,
@@ -133,6 +134,13 @@ impl<'a> Target<'a> {
         found.retain(|policy| Some(policy.priority) == highest);
         found.sort_by_key(|policy| !self.object.is_reported_with(policy));
         found
+    }
+
+    /// With only the first of the user policies in force, whose keys a shield would keep.
+    pub(super) fn without_ties(&self) -> Self {
+        let (mut target, tied) = (self.clone(), self.in_force(Layer::User));
+        (target.policies).retain(|policy| !tied.iter().skip(1).any(|it| it == policy));
+        target
     }
 
     pub(super) fn argument(&self, key: &str) -> Option<&'a Value> {

@@ -222,6 +222,17 @@ fn a_shield_counts_only_where_the_broker_has_applied_it() {
 }
 
 #[test]
+fn one_fix_is_enough_after_a_tie() {
+    let mut snapshot = adopted("quorum", json!({}));
+    snapshot.policies = vec![
+        policy("^q$", 0, json!({"message-ttl": 5})),
+        policy("^(q)$", 0, json!({"max-length": 5})),
+    ];
+    fix(&mut snapshot);
+    assert!(audit(&snapshot, "q", None).shields.is_empty());
+}
+
+#[test]
 fn names_that_are_someone_elses_are_neither_faults_nor_shielded() {
     let mut snapshot = adopted("classic", json!({"x-message-ttl": 5}));
     let theirs = [

@@ -48,7 +48,7 @@ impl WorkQueue<'_> {
                 "it is not durable, so a broker restart deletes it",
             ),
             (
-                queue.auto_delete || queue.exclusive,
+                queue.auto_delete || queue.exclusive == Some(true),
                 "it is deleted when its consumers leave",
             ),
             (

@@ -10,6 +10,7 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use ureq::Agent;
+use ureq::http::{Method, Request};
 use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, TlsConfig, parse_pem};
 use url::Url;
 
@@ -98,18 +99,39 @@ impl Client {
 
     /// Creates or replaces one object in the vhost, which takes an account with this `tag`.
     pub(super) fn put(&self, objects: &str, name: &str, body: &Value, tag: &str) -> Outcome {
+        self.change(Method::PUT, objects, name, body.to_string(), tag)
+    }
+
+    pub(super) fn delete(&self, objects: &str, name: &str, tag: &str) -> Outcome {
+        self.change(Method::DELETE, objects, name, String::new(), tag)
+    }
+
+    fn change(
+        &self,
+        method: Method,
+        objects: &str,
+        name: &str,
+        body: String,
+        tag: &str,
+    ) -> Outcome {
         let root = &self.root;
+        let verb = if method == Method::PUT {
+            "set"
+        } else {
+            "delete"
+        };
         let failed = |cause: &dyn Display| {
-            Code::Failed.because(format!("cannot set '{name}' at {root}: {cause}"))
+            Code::Failed.because(format!("cannot {verb} '{name}' at {root}: {cause}"))
         };
         let (vhost, name) = (encoded(&self.vhost), encoded(name));
-        let response = self
-            .agent
-            .put(format!("{root}/api/{objects}/{vhost}/{name}"))
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("{root}/api/{objects}/{vhost}/{name}"))
             .header("authorization", &self.authorization)
-            .content_type("application/json")
-            .send(body.to_string())
+            .header("content-type", "application/json")
+            .body(body)
             .map_err(|error| failed(&error))?;
+        let response = self.agent.run(request).map_err(|error| failed(&error))?;
         let status = response.status();
         if status.is_success() {
             return Ok(());

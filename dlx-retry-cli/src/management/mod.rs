@@ -16,8 +16,8 @@ pub(crate) use self::policy::{Definition, Layer, Policy};
 use crate::broker::Broker;
 use crate::exit::{Code, Outcome};
 
-const QUEUE_COLUMNS: &str = "?columns=name,type,durable,auto_delete,exclusive,arguments,\
-    operator_policy,consumers,messages,messages_ready,\
+const QUEUE_COLUMNS: &str = "?columns=name,type,durable,auto_delete,exclusive,arguments,policy,\
+    effective_policy_definition,operator_policy,consumers,messages,messages_ready,\
     messages_unacknowledged,messages_dlx,messages_delayed";
 
 pub(crate) struct Management {
@@ -75,9 +75,14 @@ impl Management {
             let listed = client.list(layer.path(), "")?.into_iter();
             policies.extend(listed.map(|policy| Policy { layer, ..policy }));
         }
+        policies.retain(|policy| !policy.is_placeholder());
         let mut applied = self.applied_policies("queues")?;
         for queue in &mut queues {
             queue.applied_policy = applied.remove(&queue.name);
+            if queue.applied_policy.as_ref() != Some(&queue.policy) {
+                // Its statistics are from before the last change.
+                queue.effective_policy_definition = Value::Null;
+            }
         }
         let mut exchanges: Vec<Exchange> =
             client.list("exchanges", "?columns=name,type,internal,arguments")?;
@@ -116,25 +121,22 @@ impl Management {
         Ok(listed.into_iter().map(|it| (it.name, it.policy)).collect())
     }
 
+    /// The broker does that after any change, so this sets a policy that matches nothing, and
+    /// deletes it.
+    pub(crate) fn apply_all_again(&self) -> Outcome {
+        let placeholder = Policy::placeholder();
+        self.set(&placeholder)?;
+        (self.client).delete(Layer::User.path(), &placeholder.name, "policymaker")
+    }
+
     pub(crate) fn set(&self, policy: &Policy) -> Outcome {
-        self.set_at(policy, json!(policy.priority as i64))
-    }
-
-    /// Has the broker apply all of the vhost's policies again, which it does only after a change.
-    /// `policy` is one that we have set. It goes up by half a rank, and back.
-    pub(crate) fn apply_all_again(&self, policy: &Policy) -> Outcome {
-        self.set_at(policy, json!(policy.priority + 0.5))?;
-        self.set(policy)
-    }
-
-    fn set_at(&self, policy: &Policy, priority: Value) -> Outcome {
         let tag = match policy.layer {
             Layer::User => "policymaker",
             Layer::Operator => "administrator",
         };
         let body = json!({
             "pattern": policy.pattern, "apply-to": policy.apply_to,
-            "priority": priority, "definition": policy.definition,
+            "priority": policy.priority as i64, "definition": policy.definition,
         });
         self.client
             .put(policy.layer.path(), &policy.name, &body, tag)

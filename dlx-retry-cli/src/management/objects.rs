@@ -30,12 +30,16 @@ pub(crate) struct Queue {
     pub(crate) kind: String,
     pub(crate) durable: bool,
     pub(crate) auto_delete: bool,
-    pub(crate) exclusive: bool,
+    /// It is null where `management.enable_queue_totals` is set.
+    pub(crate) exclusive: Option<bool>,
     pub(crate) arguments: Value,
     /// The user policy that the broker has applied, if any. `None` if it didn't say.
     #[serde(skip)]
     pub(crate) applied_policy: Option<Option<String>>,
     /// This and all below are statistics, which come seconds late, or never.
+    pub(crate) policy: Option<String>,
+    /// The keys of both layers, merged.
+    pub(crate) effective_policy_definition: Value,
     pub(crate) operator_policy: Option<String>,
     pub(crate) consumers: Option<u64>,
     pub(crate) messages: Option<u64>,
@@ -94,6 +98,13 @@ impl Snapshot {
             .retain(|it| self.exchange(&it.name).is_none());
         self.queues.append(&mut other.queues);
         self.exchanges.append(&mut other.exchanges);
+    }
+
+    /// For just after a change, of which the statistics know nothing yet.
+    pub(crate) fn forget_reported_definitions(&mut self) {
+        for queue in &mut self.queues {
+            queue.effective_policy_definition = Value::Null;
+        }
     }
 
     pub(crate) fn is_before(&self, version: (u32, u32)) -> bool {

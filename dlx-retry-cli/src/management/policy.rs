@@ -5,6 +5,9 @@ use std::fmt;
 use serde::Deserialize;
 use serde_json::Value;
 
+const PLACEHOLDER_PREFIX: &str = "dlx-retry-placeholder-";
+const NO_NAME: &str = "^$";
+
 pub(crate) type Definition = serde_json::Map<String, Value>;
 
 /// The broker picks one policy from each layer, and merges the two. Priorities count only within
@@ -42,13 +45,21 @@ impl Layer {
 }
 
 impl Policy {
-    /// Equal, but for the half rank by which another `--fix` raises its policy for a moment.
-    pub(crate) fn is_like(&self, other: &Self) -> bool {
-        let rounded = |policy: &Self| Self {
-            priority: policy.priority.floor(),
-            ..policy.clone()
-        };
-        self.name == other.name && rounded(self) == rounded(other)
+    /// One that matches no queue. Its name is random, so that two at once are two changes.
+    pub(super) fn placeholder() -> Self {
+        Self {
+            name: format!("{PLACEHOLDER_PREFIX}{:08x}", fastrand::u32(..)),
+            pattern: NO_NAME.into(),
+            apply_to: "queues".into(),
+            definition: [("overflow".into(), "reject-publish".into())]
+                .into_iter()
+                .collect(),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn is_placeholder(&self) -> bool {
+        self.name.starts_with(PLACEHOLDER_PREFIX) && self.pattern == NO_NAME
     }
 }
 

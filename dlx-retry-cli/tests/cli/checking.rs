@@ -111,3 +111,26 @@ async fn the_aside_queue_and_the_ways_to_it_are_shown_and_checked() {
     let checked = site.managed("check Q").await.exits(6);
     checked.says(".return.aside: the exchange is missing");
 }
+
+#[tokio::test]
+async fn a_broker_without_statistics_can_be_checked_and_fixed() {
+    let config = "management.disable_stats = true\nmanagement.enable_queue_totals = true";
+    let broker = dlx_retry::testing::Broker::builder().config(config);
+    let site = Site::on(broker.start().await.unwrap().into(), |queue| queue).await;
+    site.govern_lot(json!({ "expires": 600_000 })).await;
+    // Such a broker ends its list early, without saying so, if a queue takes a second to answer.
+    for (line, code, words) in [
+        ("status Q", 0, "parking lot"),
+        ("check Q", 6, "a policy sets expires"),
+        ("check Q --fix --yes", 0, "Found no danger"),
+    ] {
+        let succeeds = async || {
+            let ran = site
+                .managed(line)
+                .await
+                .never_says("not the management API's");
+            ran.code == Some(code) && ran.contains(words)
+        };
+        until(&format!("`{line}` sees every queue"), succeeds).await;
+    }
+}

@@ -12,6 +12,7 @@ mod pacing;
 mod planning;
 mod purging;
 mod remedies;
+mod renewing;
 mod replay_limits;
 mod replaying;
 mod shielding;

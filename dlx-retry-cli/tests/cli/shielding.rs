@@ -161,29 +161,6 @@ async fn each_queue_keeps_its_harmless_keys_and_a_second_fix_changes_nothing() {
 }
 
 #[tokio::test]
-async fn a_fix_also_saves_what_was_already_parked_under_a_ttl() {
-    let site = Site::new().await;
-    site.impose(
-        "policies",
-        ".(parked|eu)",
-        0,
-        json!({ "message-ttl": 10_000 }),
-    )
-    .await;
-    site.add_queue("Q.eu", json!({ "x-queue-type": "quorum" }))
-        .await;
-    site.park(0..3).await;
-    site.managed("check Q --fix --yes")
-        .await
-        .exits(0)
-        .says("keeps its deadline");
-    // This expires later than they would have.
-    site.fill("Q.eu", 1).await;
-    site.await_depth("Q.eu", 0).await;
-    assert_eq!(site.take_numbers("Q.parked").await, [0, 1, 2]);
-}
-
-#[tokio::test]
 async fn the_printed_commands_work_in_a_shell_whatever_the_names() {
     let site = Site::new().await;
     let vhost = format!("-{} it's $HOME/\t", site.queue);

@@ -9,7 +9,7 @@ use crate::site::{Site, policy};
 impl Site {
     /// Leaves a policy as that accident does: stored, with no effect on any queue.
     async fn store_unapplied(&self, name: &str, priority: u32) {
-        let key = format!(r#"<<"{}">>, <<"policy">>, <<"{name}">>"#, self.queue);
+        let key = self.policy_key(name);
         let policy = format!(
             r#"[{{<<"pattern">>, <<"parked$">>}}, {{<<"apply-to">>, <<"queues">>}},
                 {{<<"definition">>, [{{<<"overflow">>, <<"reject-publish">>}}]}},
@@ -23,6 +23,28 @@ impl Site {
             ),
         };
         self.broker.ctl(&["eval", &store]).await.unwrap();
+    }
+
+    /// The reverse: it is no longer stored, but stays on its queues.
+    async fn delete_unapplied(&self, name: &str) {
+        let key = self.policy_key(name);
+        let delete = match self.is_at_least([3, 12]) {
+            true => format!("rabbit_db_rtparams:delete({key})."),
+            false => format!("mnesia:dirty_delete(rabbit_runtime_parameters, {{{key}}})."),
+        };
+        self.broker.ctl(&["eval", &delete]).await.unwrap();
+    }
+
+    fn policy_key(&self, name: &str) -> String {
+        format!(r#"<<"{}">>, <<"policy">>, <<"{name}">>"#, self.queue)
+    }
+
+    /// In a vhost of its own, where the broker reports that the parking lot expires.
+    async fn expiring() -> Self {
+        let (site, expires) = (Self::in_own_vhost().await, json!({ "expires": 600_000 }));
+        site.govern_lot(expires.clone()).await;
+        site.await_policy(&site.queue, "Q.parked", expires).await;
+        site
     }
 }
 
@@ -67,6 +89,37 @@ async fn someone_elses_policy_that_is_not_applied_protects_nothing() {
 }
 
 #[tokio::test]
+async fn an_edit_or_a_deletion_that_the_broker_has_not_applied_is_a_danger_until_a_fix() {
+    let mended = async |site: Site, problem: &str, definition: Value| {
+        site.managed("check Q").await.exits(6).says(problem);
+        let listed = site.look_up(&format!("policies/{}", site.queue));
+        // Not under the lock, which it would hold while it waits for a fresher report.
+        let management = site.broker.management_url();
+        let fix = format!("check Q --fix --yes --management {management}");
+        site.dlx(&fix).await.exits(0);
+        site.await_policy(&site.queue, "Q.parked", definition).await;
+        site.is_sound().await;
+        assert_eq!(site.look_up(&format!("policies/{}", site.queue)), listed);
+    };
+    let (edited, deleted) = tokio::join!(Site::expiring(), Site::expiring());
+    edited.store_unapplied(&edited.queue, 0).await;
+    deleted.delete_unapplied(&deleted.queue).await;
+    let idle = json!({ "overflow": "reject-publish" });
+    tokio::join!(
+        mended(edited, "no policy in force sets expires", idle),
+        mended(deleted, "its policy should be none", json!({})),
+    );
+}
+
+#[tokio::test]
+async fn statistics_from_before_an_edit_are_no_danger() {
+    let site = Site::expiring().await;
+    site.govern_lot(json!({ "overflow": "reject-publish" }))
+        .await;
+    site.is_sound().await;
+}
+
+#[tokio::test]
 async fn fixes_that_run_at_once_all_take_effect() {
     let site = Site::in_own_vhost().await;
     let vhost = &site.queue;
@@ -96,8 +149,5 @@ async fn fixes_that_run_at_once_all_take_effect() {
         site.await_policy(vhost, &lot, idle.clone()).await;
     }
     let policies = site.look_up(&format!("policies/{vhost}"));
-    let shields = policies.as_array().unwrap().iter();
-    let shields = shields.filter(|policy| policy["name"] != "broad");
-    let priorities: Vec<&Value> = shields.map(|policy| &policy["priority"]).collect();
-    assert_eq!(priorities, [&json!(1); 6]);
+    assert_eq!(policies.as_array().unwrap().len(), 1 + queues.len());
 }

@@ -1,8 +1,9 @@
 //! `dlx check`
 
 mod recheck;
+mod renew;
 
-use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
 
 use console::style;
 use serde_json::json;
@@ -13,6 +14,10 @@ use crate::exit::{Code, Outcome};
 use crate::management::Management;
 use crate::shape::Shape;
 use crate::{terminal, words};
+
+/// By default the broker's statistics are at most ten seconds old.
+const STATISTICS_PATIENCE: Duration = Duration::from_secs(15);
+const STATISTICS_POLL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -44,24 +49,40 @@ pub(crate) async fn run(args: &Args, broker: &Broker, json: bool) -> Outcome {
         return Err(Code::Usage.because(message));
     }
     let topology = args.shape.topology(&args.queue)?;
-    let look = || {
-        let snapshot = management.snapshot_of(&args.queue)?;
+    let look = |after_a_fix: bool| {
+        let mut snapshot = management.snapshot_of(&args.queue)?;
+        if after_a_fix {
+            snapshot.forget_reported_definitions();
+        }
         let expected = args.shape.is_given().then_some(&topology);
         let audit = audit::audit(&snapshot, &args.queue, expected);
         Ok((audit, snapshot.policies))
     };
-    let (mut audit, policies) = look()?;
+    let began = Instant::now();
+    let (mut audit, mut policies) = look(false)?;
+    while audit.may_be_late && began.elapsed() < STATISTICS_PATIENCE {
+        tokio::time::sleep(STATISTICS_POLL).await;
+        (audit, policies) = look(false)?;
+    }
+
     let mut applied = Vec::new();
-    if args.fix && !audit.shields.is_empty() {
-        fix(&audit, &management, args.yes)?;
-        applied = audit.shields;
-        let ours: Vec<_> = applied.iter().map(|shield| &shield.policy).collect();
-        let again = || management.apply_all_again(ours[0]);
-        let rechecked = recheck::until_undisturbed(&ours, policies, look, again);
-        if applied.iter().any(|shield| shield.caution.is_some()) {
-            lift_deadlines(broker, &args.queue).await;
+    if args.fix {
+        let may_have_deadlines = audit.may_have_deadlines;
+        let (mut checked, mut if_not_renewed) = (Ok(()), Level::Warning);
+        if !audit.shields.is_empty() || audit.is_out_of_step {
+            fix(&audit, &management, args.yes)?;
+            applied = std::mem::take(&mut audit.shields);
+            let ours: Vec<_> = applied.iter().map(|shield| &shield.policy).collect();
+            let again = || management.apply_all_again();
+            let found = recheck::until_undisturbed(&ours, policies, || look(true), again);
+            (checked, if_not_renewed) = (found.map(|found| audit = found), Level::Danger);
         }
-        audit = rechecked?;
+        // Even if the second look failed, since the deadlines are running.
+        if may_have_deadlines {
+            (audit.findings).extend(renew::run(broker, &args.queue, if_not_renewed).await);
+            audit.findings.sort_by_key(|finding| finding.level);
+        }
+        checked?;
     }
 
     let dangers = audit.findings.iter().filter(|it| it.level == Level::Danger);
@@ -89,30 +110,20 @@ fn fix(audit: &Audit, management: &Management, agreed: bool) -> Outcome {
     terminal::tell(console::strip_ansi_codes(&text(audit)).trim_end());
     if !agreed {
         terminal::confirm(&match audit.shields.len() {
+            0 => "\nHave the broker apply its policies again?".into(),
             1 => "\nSet this policy?".into(),
             count => format!("\nSet these {count} policies?"),
         })?;
+    }
+    if audit.shields.is_empty() {
+        management.apply_all_again()?;
+        terminal::tell("The broker has applied its policies again.");
     }
     for Shield { policy, .. } in &audit.shields {
         management.set(policy)?;
         terminal::tell(words::safe(&format!("Set {policy}.")));
     }
     Ok(())
-}
-
-/// A scan puts each parked message back as a fresh copy, to which the old time to live is unknown.
-async fn lift_deadlines(broker: &Broker, queue: &str) {
-    let scanned = broker.with_lot(queue, async |lot| {
-        Ok(lot.scan(|_| ControlFlow::Continue(())).await?)
-    });
-    if let Err(exit) = scanned.await {
-        terminal::tell(words::safe(&format!(
-            "What is already parked may still expire; run `dlx list {}` soon. It could not be \
-             copied: {}",
-            words::shell(queue),
-            exit.message
-        )));
-    }
 }
 
 fn text(audit: &Audit) -> String {

@@ -22,9 +22,8 @@ pub(super) fn until_undisturbed(
     for _ in 0..REPEATS {
         let (audit, mut now) = look()?;
         now.retain(is_theirs);
-        let was_there = |policy| before.iter().any(|it| it.is_like(policy));
-        let unchanged = now.len() == before.len() && now.iter().all(was_there);
-        if unchanged && audit.shields.is_empty() {
+        let unchanged = now.len() == before.len() && now.iter().all(|it| before.contains(it));
+        if unchanged && audit.shields.is_empty() && !audit.is_out_of_step {
             return Ok(audit);
         }
         apply_all_again()?;
@@ -50,10 +49,7 @@ mod tests {
     fn repeats(lists: &[&[(&str, f64)]]) -> usize {
         let mut lists = lists.iter().map(|listed| policies(listed));
         let (before, mut repeats) = (lists.next().unwrap(), 0);
-        let look = || {
-            let (findings, shields) = Default::default();
-            Ok((Audit { findings, shields }, lists.next().unwrap()))
-        };
+        let look = || Ok((Audit::default(), lists.next().unwrap()));
         let again = || {
             repeats += 1;
             Ok(())
@@ -71,8 +67,6 @@ mod tests {
         assert_eq!(repeats(&[&[a], &[a, b, ours], &[a, b, ours]]), 1);
         assert_eq!(repeats(&[&[a, b], &[a, ours], &[a, ours]]), 1);
         assert_eq!(repeats(&[&[a], &[("a", 2.0)], &[("a", 2.0)]]), 1);
-        // Another `--fix` that is applying them again has changed nothing.
-        assert_eq!(repeats(&[&[a], &[("a", 1.5)]]), 0);
     }
 
     #[test]
