@@ -11,10 +11,7 @@ const AUTHORIZATION: &str = "Basic Z3Vlc3Q6Z3Vlc3Q=";
 impl Scene {
     /// Calls the management API, and gives its answer.
     pub async fn manage(&self, method: &'static str, path: &str, body: Value) -> Value {
-        let _lock = match path.contains("policies/") {
-            true => Some(policy_lock::acquire(&self.broker).await),
-            false => None,
-        };
+        let _lock = policy_lock::acquire_for(&self.broker, path).await;
         let url = format!(
             "{}/api/{path}",
             self.broker.management_url().trim_end_matches('/')

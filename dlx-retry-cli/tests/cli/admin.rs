@@ -37,8 +37,8 @@ impl Site {
         let body = json!({
             "pattern": pattern, "apply-to": applies, "priority": priority, "definition": definition,
         });
-        self.put_policy(&format!("{layer}/%2f/{}-{priority}", self.queue), body)
-            .await;
+        let path = format!("{layer}/{}/{}-{priority}", self.vhost(), self.queue);
+        self.put_policy(&path, body).await;
     }
 
     /// Makes a vhost, and gives its URL.
@@ -108,7 +108,11 @@ impl Site {
         );
         for command in String::from_utf8(read.stdout).unwrap().lines() {
             let arguments: Vec<_> = command.split_terminator('\0').collect();
-            let _lock = policy_lock::acquire(&self.broker).await;
+            let vhost = arguments.iter().find_map(|it| it.strip_prefix("--vhost="));
+            let _lock = match vhost.filter(|_| arguments[0].ends_with("_policy")) {
+                Some(vhost) => Some(policy_lock::acquire(&self.broker, &encoded(vhost)).await),
+                None => None,
+            };
             self.broker.ctl(&arguments).await.unwrap();
         }
     }

@@ -28,7 +28,7 @@ impl Site {
 
 #[tokio::test]
 async fn a_fix_also_saves_what_was_already_parked_under_a_ttl() {
-    let site = Site::new().await;
+    let site = Site::in_own_vhost().await;
     site.impose(
         "policies",
         ".(parked|eu)",
@@ -54,9 +54,7 @@ async fn a_parking_lot_too_long_for_a_look_to_copy_is_renewed_too() {
     let site = Site::in_own_vhost().await;
     site.govern_lot(json!({ "message-ttl": 600_000 })).await;
     site.park(0..10_001).await;
-    let management = site.broker.management_url();
-    let fix = format!("check Q --fix --yes --management {management}");
-    site.dlx(&fix).await.exits(0);
+    site.fix().await;
     site.has_only_copies(10_001).await;
 }
 

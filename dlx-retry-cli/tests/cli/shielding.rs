@@ -232,7 +232,7 @@ async fn a_fix_is_shown_and_waits_for_a_yes() {
         site.broker.management_url()
     );
     let answer = async |typed| {
-        let _lock = dlx_retry_tests::policy_lock::acquire(&site.broker).await;
+        let _lock = dlx_retry_tests::policy_lock::acquire(&site.broker, site.vhost()).await;
         crate::terminal::on_terminal(&site, &line, &[], typed).await
     };
     answer("\n")

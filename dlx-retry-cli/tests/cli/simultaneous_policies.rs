@@ -93,10 +93,7 @@ async fn an_edit_or_a_deletion_that_the_broker_has_not_applied_is_a_danger_until
     let mended = async |site: Site, problem: &str, definition: Value| {
         site.managed("check Q").await.exits(6).says(problem);
         let listed = site.look_up(&format!("policies/{}", site.queue));
-        // Not under the lock, which it would hold while it waits for a fresher report.
-        let management = site.broker.management_url();
-        let fix = format!("check Q --fix --yes --management {management}");
-        site.dlx(&fix).await.exits(0);
+        site.fix().await;
         site.await_policy(&site.queue, "Q.parked", definition).await;
         site.is_sound().await;
         assert_eq!(site.look_up(&format!("policies/{}", site.queue)), listed);

@@ -100,6 +100,12 @@ impl Site {
         drop(declared.await.unwrap());
     }
 
+    /// Percent-encoded.
+    pub(crate) fn vhost(&self) -> &str {
+        let last = self.url.rsplit('/').next();
+        last.filter(|last| *last == self.queue).unwrap_or("%2f")
+    }
+
     /// `Q` stands for the work queue's name.
     pub(crate) fn name(&self, name: &str) -> String {
         match name.strip_prefix('Q') {
@@ -134,7 +140,7 @@ impl Site {
 
     pub(crate) async fn managed(&self, line: &str) -> Ran {
         let _lock = match line.contains("--fix") {
-            true => Some(policy_lock::acquire(&self.broker).await),
+            true => Some(policy_lock::acquire(&self.broker, self.vhost()).await),
             false => None,
         };
         self.dlx(&format!(
@@ -303,20 +309,15 @@ impl Site {
 
     /// The same for a policy of either layer.
     pub(crate) async fn put_policy(&self, path: &str, body: Value) {
-        let _lock = policy_lock::acquire(&self.broker).await;
+        let _lock = policy_lock::acquire_for(&self.broker, path).await;
         self.put(path, body);
     }
 
     /// Puts a policy on the parking lot alone.
     pub(crate) async fn govern_lot(&self, definition: Value) {
-        let vhost = self
-            .url
-            .rsplit('/')
-            .next()
-            .filter(|last| *last == self.queue);
         let pattern = format!(r"^{}\.parked$", self.queue);
         self.put_policy(
-            &format!("policies/{}/{}", vhost.unwrap_or("%2f"), self.queue),
+            &format!("policies/{}/{}", self.vhost(), self.queue),
             serde_json::json!({ "pattern": pattern, "apply-to": "queues", "definition": definition }),
         ).await;
     }
