@@ -111,18 +111,19 @@ async fn has_consumer(replayer: &Replayer<'_>) -> Result<bool, Error> {
     }
 }
 
-/// Has the broker check the permission, in a transaction that is never committed.
+/// Has the broker check the permission, with an empty message that reaches no queue.
+///
+/// The refusal comes as the confirm's error. A later request could find the channel already closed,
+/// and lapin would then give no cause.
 async fn try_publishing(replayer: &Replayer<'_>) -> Result<(), Error> {
     let connection = replayer.link.connection().await?;
     let channel = connection.channel().await?;
-    let (exchange, key) = (short(&replayer.names.moves), short(&replayer.names.work));
+    let exchange = short(&replayer.names.moves);
     let tried = async {
-        channel.tx_select().await?;
-        let (options, properties) = (Default::default(), BasicProperties::default());
-        channel
-            .basic_publish(exchange, key, options, &[], properties)
-            .await?;
-        channel.tx_rollback().await
+        channel.confirm_select(Default::default()).await?;
+        let properties = BasicProperties::default().with_expiration("0".into());
+        let sent = channel.basic_publish(exchange, short(""), Default::default(), &[], properties);
+        sent.await?.await.map(drop)
     };
     connection.request(tried).await
 }
