@@ -110,6 +110,23 @@ impl Wire {
         }
         Ok(Pin::new(&mut self.socket))
     }
+
+    /// With TLS 1.3 the broker refuses our certificate only after the handshake: it sends an alert
+    /// and resets the connection. If our first write meets that reset, the cause is still unread.
+    fn with_cause<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        written: io::Result<T>,
+    ) -> Poll<io::Result<T>> {
+        if written.is_err()
+            && self.tap.server.get().is_none()
+            && let Err(alert) = ready!(self.socket()?.poll_read(cx, &mut [0]))
+            && alert.kind() == io::ErrorKind::InvalidData
+        {
+            return Poll::Ready(Err(alert));
+        }
+        Poll::Ready(written)
+    }
 }
 
 impl Drop for Wire {
@@ -148,7 +165,8 @@ impl AsyncWrite for Wire {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.socket()?.poll_write(cx, bytes)
+        let written = ready!(self.socket()?.poll_write(cx, bytes));
+        self.with_cause(cx, written)
     }
 
     fn poll_write_vectored(
@@ -156,11 +174,13 @@ impl AsyncWrite for Wire {
         cx: &mut Context<'_>,
         slices: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.socket()?.poll_write_vectored(cx, slices)
+        let written = ready!(self.socket()?.poll_write_vectored(cx, slices));
+        self.with_cause(cx, written)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.socket()?.poll_flush(cx)
+        let written = ready!(self.socket()?.poll_flush(cx));
+        self.with_cause(cx, written)
     }
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
