@@ -33,7 +33,8 @@
 //! | bind, limit or adopt a queue | [`Queue`] |
 //! | add layers, hooks or an outage pause | [`Consumer`] |
 //! | connect, fail over, check health and shut down | [`Worker`], [`Address`] |
-//! | keep a lapin loop of your own | [`DeadLetterLayer`] |
+//! | keep a lapin loop of your own | [`Consumer::into_service`], or [`DeadLetterLayer`] around any service |
+//! | test a handler with no broker | [`testing`] |
 //! | inspect and replay parked messages | [`ParkingLot`], or the `dlx` command |
 //! | read `x-death` | [`Death`] |
 //!
@@ -46,46 +47,30 @@
 //! | `metrics` | counters and histograms through the `metrics` facade |
 //! | `opentelemetry` | a link from each attempt's span to the publisher's |
 //! | `backoff` | `Policy::from_backoff`. Off by default, since that crate is flagged unmaintained. |
-//! | `testing` | the `testing` module: a message builder, a throwaway broker and a sped-up worker |
+//! | `testing` | a throwaway broker and a sped-up worker, in the `testing` module |
 
 #![warn(missing_docs, missing_debug_implementations)]
 
-mod amqp;
-mod backoff;
-#[cfg(feature = "backoff")]
-mod backoff_crate;
-mod cause;
-mod context;
-mod error;
-mod extract;
-mod failure;
-mod gauge;
-mod handler;
-mod health;
-mod layer;
-mod managed;
-mod message;
-mod outcome;
-pub mod parking_lot;
-mod pipeline;
-mod policy;
-mod progress;
-mod queue;
-mod quick_retry;
-mod record;
-mod schedule;
-mod scheduling;
-mod telemetry;
-#[cfg(feature = "testing")]
+// Each module uses only those that come after it here.
 pub mod testing;
-// Shared with the `dlx` command, which pins this crate's version.
-#[doc(hidden)]
-pub mod text;
-mod topology;
-mod verdict;
+
 mod worker;
 
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+mod service;
+
+pub mod parking_lot;
+
+mod handler;
+
+mod transport;
+
+mod engine;
+
+mod format;
+
+mod model;
+
+mod support;
 
 pub use bytes::Bytes;
 /// Gives an async function retries and a parking lot.
@@ -121,49 +106,20 @@ pub use bytes::Bytes;
 pub use dlx_retry_macros::dead_letter;
 pub use lapin;
 
-pub use self::amqp::Address;
-pub use self::backoff::Backoff;
-pub use self::cause::{Cause, Reason};
-pub use self::error::{Error, ErrorKind};
-pub use self::extract::{Cancellation, FromMessage, Json, Outgoing, Publisher, State, StateType};
-pub use self::failure::Failure;
-pub use self::gauge::{Depth, Gauge};
-pub use self::handler::{Handler, HandlerResult, HandlerService};
-pub use self::health::{Health, Status};
-pub use self::layer::{DeadLetter, DeadLetterLayer};
-pub use self::message::{Attempt, Message};
-pub use self::outcome::Outcome;
+pub use self::format::record::Death;
+pub use self::format::topology::{Role, Topology};
+pub use self::handler::{
+    Attempt, Cancellation, Failure, FromMessage, Handler, HandlerResult, HandlerService, Json,
+    Message, Outgoing, Publisher, QuickRetry, QuickRetryLayer, State, StateType,
+};
+pub use self::model::{
+    Backoff, Cause, Error, ErrorKind, Exchange, Outcome, Overflow, Policy, Queue, Reason,
+};
 pub use self::parking_lot::ParkingLot;
-pub use self::policy::Policy;
-pub use self::queue::{Exchange, Overflow, Queue};
-pub use self::quick_retry::{QuickRetry, QuickRetryLayer};
-pub use self::record::Death;
-pub use self::topology::{Role, Topology};
-pub use self::worker::{Consumer, Worker};
-
-/// Nothing that we lock is left half-changed by a panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn host() -> &'static str {
-    static HOST: LazyLock<String> =
-        LazyLock::new(|| gethostname::gethostname().to_string_lossy().into_owned());
-    &HOST
-}
-
-/// From the system's randomness: `fastrand` can start alike in two containers.
-fn random_id() -> u64 {
-    use std::hash::{BuildHasher, RandomState};
-    RandomState::new().hash_one(())
-}
-
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    Config {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Config::with_cases(512)
-    }
-}
+pub use self::parking_lot::gauge::{Depth, Gauge};
+pub use self::service::{Consumer, DeadLetter, DeadLetterLayer, Health, Status};
+// Shared with the `dlx` command, which pins this crate's version.
+#[doc(hidden)]
+pub use self::support::text;
+pub use self::transport::rabbit::Address;
+pub use self::worker::Worker;

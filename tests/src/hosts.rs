@@ -21,7 +21,7 @@ const GRACE: Duration = Duration::from_secs(3);
 pub enum Host {
     /// A [`Worker`].
     Worker,
-    /// A [`DeadLetterLayer`] in a lapin loop.
+    /// A [`DeadLetter`] service in a lapin loop.
     Layer,
 }
 
@@ -153,5 +153,41 @@ pub async fn start_loop(
         let _ = tokio::time::timeout(GRACE, calls.join_all()).await;
         connection.close(200, "done".into()).await.unwrap();
         Ok(())
+    })
+}
+
+/// The loop from the documentation of `into_service`. It cancels its consumer, and then drains.
+pub async fn start_draining_loop(
+    url: &str,
+    mut service: DeadLetter,
+    stop: impl Future<Output: Send> + Send + 'static,
+) -> JoinHandle<Result<(), Error>> {
+    let connection = Connection::connect(url, Default::default()).await.unwrap();
+    let channel = connection.create_channel().await.unwrap();
+    let qos = channel.basic_qos(service.prefetch(), Default::default());
+    qos.await.unwrap();
+    let (queue, (options, arguments)) =
+        (service.health().consumers().remove(0).0, Default::default());
+    let subscribed = channel.basic_consume(queue.into(), "loop".into(), options, arguments);
+    let mut deliveries = subscribed.await.unwrap();
+    tokio::spawn(async move {
+        let draining = service.clone();
+        let feed = async {
+            while let Some(delivery) = deliveries.next().await {
+                drop(service.ready().await?.call(delivery.unwrap()));
+            }
+            Ok(())
+        };
+        let shut_down = async {
+            stop.await;
+            let cancelled = channel.basic_cancel("loop".into(), Default::default());
+            cancelled.await.unwrap();
+            draining.drain().await;
+        };
+        let (fed, ()) = tokio::join!(feed, shut_down);
+        // Once more, for what the loop handed over after the first had ended.
+        service.drain().await;
+        connection.close(200, "done".into()).await.unwrap();
+        fed
     })
 }

@@ -27,6 +27,7 @@ pub struct Proxy {
 #[derive(Default)]
 struct State {
     accepted: AtomicUsize,
+    open: AtomicUsize,
     cut_on_publish: AtomicBool,
     lose_publish: AtomicBool,
     faults: watch::Sender<Faults>,
@@ -70,6 +71,11 @@ impl Proxy {
     /// How many connections have been accepted so far, refused ones included.
     pub fn connections(&self) -> usize {
         self.state.accepted.load(SeqCst)
+    }
+
+    /// How many of them are still open.
+    pub fn open_connections(&self) -> usize {
+        self.state.open.load(SeqCst)
     }
 
     /// Drops every open connection.
@@ -129,7 +135,12 @@ async fn accept(listener: TcpListener, target: u16, state: Arc<State>) {
                 state: state.clone(),
                 doomed: AtomicBool::new(false),
             };
-            links.spawn(link.run(client, target));
+            let state = state.clone();
+            state.open.fetch_add(1, SeqCst);
+            links.spawn(async move {
+                let _ = link.run(client, target).await;
+                state.open.fetch_sub(1, SeqCst);
+            });
         }
         while links.try_join_next().is_some() {}
     }

@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tower::{BoxError, Service};
 
+use crate::hosts::{Host, start_draining_loop};
 use crate::logs;
 use crate::wait::{until, until_true, within};
 
@@ -77,6 +78,17 @@ impl Scene {
         S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
     {
         Running::ready(self.worker().consume(consumer)).await
+    }
+
+    /// As [`start`](Self::start), in a worker or as a service in a lapin loop.
+    pub async fn start_in<S>(&self, host: Host, consumer: Consumer<S>) -> Running
+    where
+        S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
+    {
+        match host {
+            Host::Worker => self.start(consumer).await,
+            Host::Layer => Running::service(self.broker.url(), consumer).await,
+        }
     }
 
     /// A worker for this broker.
@@ -318,7 +330,7 @@ impl Drop for Scene {
     }
 }
 
-/// A worker in this process. Dropping it begins a shutdown.
+/// A worker or a service in this process. Dropping it begins a shutdown.
 pub struct Running {
     /// Its health handle.
     pub health: Health,
@@ -344,6 +356,20 @@ impl Running {
             panic!("the worker stopped: {:?}", running.run.await);
         }
         running
+    }
+
+    /// Makes the consumer a service, and feeds it from a lapin loop.
+    pub async fn service<S>(url: &str, consumer: Consumer<S>) -> Self
+    where
+        S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
+    {
+        let (stop, stopped) = oneshot::channel();
+        let service = consumer.into_service(url).await.unwrap();
+        Self {
+            health: service.health(),
+            stop,
+            run: start_draining_loop(url, service, stopped).await,
+        }
     }
 
     /// Shuts it down, and checks that it returns `Ok`.

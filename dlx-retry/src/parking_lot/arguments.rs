@@ -5,13 +5,12 @@
 
 use std::collections::BTreeMap;
 
-use lapin::options::QueueDeclareOptions;
-use lapin::types::{AMQPValue, FieldTable};
+use lapin::types::{AMQPValue, FieldTable, ShortString};
 
-use crate::amqp::{Link, short};
-use crate::record::headers::{as_integer, as_text, from_text};
-use crate::topology::{Names, Topology};
-use crate::{Error, ErrorKind, Policy};
+use crate::format::headers::{as_integer, as_text, from_text};
+use crate::format::topology::{Names, QueuePart, Topology};
+use crate::model::{Current, Error, ErrorKind, Policy, Refusal};
+use crate::transport::{Lifetime, Link, Request};
 
 pub(super) const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
 const QUEUE_TYPE: &str = "x-queue-type";
@@ -37,7 +36,7 @@ impl Arguments {
             let Err(refusal) = guess.declare(link, &names.work).await else {
                 return Ok(guess);
             };
-            match guess.corrected(refusal.message()) {
+            match refusal.refusal().and_then(|why| guess.corrected(why)) {
                 Some(better) if better != guess => guess = better,
                 _ => return Err(refusal),
             }
@@ -69,32 +68,31 @@ impl Arguments {
     }
 
     async fn declare(&self, link: &Link, queue: &str) -> Result<(), Error> {
-        let options = QueueDeclareOptions {
-            durable: !self.transient,
+        let lifetime = Lifetime {
+            transient: self.transient,
             auto_delete: self.auto_delete,
-            ..Default::default()
+            exclusive: false,
         };
-        let mut table = FieldTable::default();
+        let mut arguments = FieldTable::default();
         for (name, value) in &self.values {
-            table.insert(short(name), value.clone());
+            arguments.insert(ShortString::truncated(name), value.clone());
         }
-        table.insert(short(NEVER_CREATE.0), from_text(NEVER_CREATE.1));
-        let connection = link.connection().await?;
-        let channel = connection.channel().await?;
-        let declared = channel.queue_declare(short(queue), options, table);
-        connection.request(declared).await.map(drop)
+        arguments.insert(NEVER_CREATE.0.into(), from_text(NEVER_CREATE.1));
+        let name = queue.into();
+        let declare = Request::DeclareQueue(&QueuePart { name, arguments }, lifetime);
+        link.connection().await?.ask(declare).await.map(drop)
     }
 
     /// `None` if the refusal names no difference, or the broker has cut its text short. A value
     /// that is misread does no harm, because the broker then refuses the next guess too.
-    fn corrected(&self, refusal: &str) -> Option<Self> {
-        let (name, rest) = refusal
-            .split_once("inequivalent arg '")?
-            .1
-            .split_once('\'')?;
-        let current = match rest.rsplit_once(" but current is ")?.1 {
-            "none" => None,
-            quoted => Some(unquote(quoted)?),
+    fn corrected(&self, refusal: &Refusal) -> Option<Self> {
+        let Refusal::Differs { argument, current } = refusal else {
+            return None;
+        };
+        let (name, current) = match current {
+            Current::Unset => (argument.as_str(), None),
+            Current::Value(value) => (argument.as_str(), Some(value.as_str())),
+            Current::Cut(_) => return None,
         };
         let mut next = self.clone();
         if name == DEAD_LETTER_EXCHANGE {
@@ -114,15 +112,6 @@ impl Arguments {
     }
 }
 
-/// The broker writes `the value 'V' of type 'T'`, or just `'V'`.
-fn unquote(text: &str) -> Option<&str> {
-    let text = text.strip_suffix('\'')?;
-    match text.strip_prefix("the value '") {
-        Some(rest) => Some(rest.rsplit_once("' of type '")?.0),
-        None => text.strip_prefix('\''),
-    }
-}
-
 fn typed(name: &str, value: &str) -> AMQPValue {
     let number = value.parse().map(AMQPValue::LongLongInt).ok();
     let flag = value.parse().map(AMQPValue::Boolean).ok();
@@ -135,10 +124,11 @@ mod tests {
     use super::*;
 
     fn corrected(name: &str, current: &str) -> Option<Arguments> {
-        Arguments::default().corrected(&format!(
+        let text = format!(
             "PRECONDITION_FAILED - inequivalent arg '{name}' for queue 'it's' in vhost '/': \
              received none but current is {current}"
-        ))
+        );
+        Arguments::default().corrected(&Refusal::read(406, &text))
     }
 
     #[test]

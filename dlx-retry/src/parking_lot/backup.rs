@@ -8,8 +8,8 @@ use tempfile::{NamedTempFile, SpooledTempFile};
 
 use super::Parked;
 use super::reader::PAGE_BYTES;
-use crate::topology::Names;
-use crate::{Error, ErrorKind};
+use crate::format::topology::Names;
+use crate::model::{Error, ErrorKind};
 
 /// Exported messages: in memory, and in a nameless temporary file once there are many.
 pub(super) struct Backup {

@@ -12,9 +12,10 @@ use tokio::time::sleep;
 use super::fresh_copy::{self, FreshCopy};
 use super::lanes::{self, Taken, taken_back};
 use super::{POLL, Parked, ParkingLot};
-use crate::amqp::{Connection, Publish, Sender, is_too_large};
-use crate::topology::Names;
-use crate::{Error, ErrorKind, lock};
+use crate::format::topology::Names;
+use crate::model::{Error, ErrorKind, Refusal};
+use crate::support::lock;
+use crate::transport::{Connection, Publish, Sender};
 
 /// The most copies that await a confirm, and so the most that a kill can duplicate.
 const WINDOW: usize = 500;
@@ -147,7 +148,7 @@ impl<'a> Copier<'a> {
     }
 
     fn frame_max(&self) -> usize {
-        self.connection.frame_max()
+        self.connection.peer().frame_max
     }
 
     async fn publish(&self, copy: &FreshCopy) -> Result<(), Error> {
@@ -176,7 +177,7 @@ impl<'a> Copier<'a> {
 
 /// A nack, as opposed to a refusal that closed the channel.
 fn is_full(error: &Error) -> bool {
-    error.kind() == ErrorKind::Refused && error.reply_code().is_none() && !is_too_large(error)
+    error.is(Refusal::Full)
 }
 
 fn uncopyable() -> Error {

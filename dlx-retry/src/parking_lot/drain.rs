@@ -18,8 +18,7 @@ use super::reader::{self, Held, MAX_PAGE, PAGE_BYTES, Reader};
 use super::relapse::{Relapse, Tally};
 use super::replay::{Offer, Outgoing, Replayer};
 use super::{Ending, Parked, ParkingLot, Report, Run, Selection, lock, work_queue};
-use crate::amqp::is_too_large;
-use crate::{Error, ErrorKind};
+use crate::model::{Error, ErrorKind};
 
 /// The most copies that await a confirm, and so about the most that a kill can duplicate.
 const WINDOW: usize = 500;
@@ -59,7 +58,7 @@ impl<'a, 'run> Drain<'a, 'run> {
     pub(super) async fn new(lot: &'a ParkingLot, run: Run<'run>) -> Result<Self, Error> {
         Ok(Self {
             pace: Pace::new(run.interval()?),
-            depth: lock::depth_once_alone(&mut lot.declarer(), &lot.names).await?,
+            depth: lock::depth_once_alone(&lot.connection, &lot.names).await?,
             relapse: Relapse::default(),
             report: Report::default(),
             in_flight: FuturesOrdered::new(),
@@ -90,7 +89,7 @@ impl<'a, 'run> Drain<'a, 'run> {
             if walked.and_then(|over| settled.and(released).map(|()| over))? {
                 return Ok(self.report);
             }
-            lock::depth_once_alone(&mut self.lot.declarer(), &self.lot.names).await?;
+            lock::depth_once_alone(&self.lot.connection, &self.lot.names).await?;
         }
     }
 
@@ -383,7 +382,7 @@ impl<'a, 'run> Drain<'a, 'run> {
                         confirmed += 1;
                         originals.extend(held);
                     }
-                    Err(error) if is_too_large(&error) => self.leave_too_large(1),
+                    Err(error) if error.is_too_large() => self.leave_too_large(1),
                     Err(error) => outcome = outcome.and(Err(error)),
                 }
             }

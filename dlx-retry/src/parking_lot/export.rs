@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::Parked;
 use super::fields::{Properties, short};
 use super::line::Measure;
-use crate::text::safe_json;
-use crate::{Death, Error, Reason};
+use crate::format::record::Death;
+use crate::model::{Error, Reason};
+use crate::support::text::safe_json;
 
 const FORMAT: u64 = 1;
 /// How much of a line is measured between two checks of its size.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::line::too_deep;
-use crate::record::headers;
+use crate::format::headers;
 
 /// Tools such as `jq` round a larger number, so it is written as a string.
 const LARGEST_EXACT: u64 = 1 << 53;

@@ -8,11 +8,12 @@ use lapin::types::{AMQPValue, FieldTable};
 
 use super::Parked;
 use super::parked::Stored;
-use crate::amqp::Publish;
-use crate::record::copy::{Stamp, copy, frame_size};
-use crate::record::headers::{self, from_text, from_time};
-use crate::topology::Names;
-use crate::{Death, Reason};
+use crate::format::headers::{self, from_text, from_time};
+use crate::format::record::Death;
+use crate::format::record::copy::{Stamp, copy, frame_size};
+use crate::format::topology::Names;
+use crate::model::Reason;
+use crate::transport::Publish;
 
 pub(super) struct FreshCopy {
     pub(super) properties: BasicProperties,

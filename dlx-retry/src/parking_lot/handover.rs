@@ -17,9 +17,7 @@ use super::reader::{self, Held};
 use super::replay::{Offer, Outgoing, Replayer};
 use super::safety::{Risk, Safety};
 use super::spillover::Spillover;
-use crate::amqp::is_too_large;
-use crate::managed::Declarer;
-use crate::{Error, ErrorKind};
+use crate::model::{Error, ErrorKind, Refusal};
 
 /// The most copies in a round. A classic queue passes over a consumer, and so over the spillover,
 /// while 200 deliveries to it are unsent.
@@ -33,7 +31,6 @@ pub(super) struct Handover<'a> {
     replayer: &'a Replayer<'a>,
     safety: Safety,
     patience: Duration,
-    declarer: Declarer,
     spillover: Option<Spillover<'a>>,
     /// False once a spillover has proved impossible.
     may_join: bool,
@@ -82,7 +79,6 @@ enum Fate {
 impl<'a> Handover<'a> {
     pub(super) fn new(replayer: &'a Replayer<'a>, safety: Safety, patience: Duration) -> Self {
         Self {
-            declarer: Declarer::new(replayer.reading.clone()),
             may_join: safety.single_active_consumer != Some(true),
             spillover: None,
             spillover_works: false,
@@ -170,7 +166,7 @@ impl<'a> Handover<'a> {
         match Spillover::join(self.replayer).await {
             Ok(spillover) => self.spillover = Some(spillover),
             // The account may not read the queue, or a consumer has it to itself.
-            Err(error) if error.reply_code() == Some(403) => {
+            Err(error) if error.is(Refusal::Forbidden) || error.is(Refusal::InExclusiveUse) => {
                 self.may_join = false;
                 return Ok(());
             }
@@ -296,13 +292,17 @@ impl<'a> Handover<'a> {
     async fn look(&mut self, marks: &[i64]) -> Result<Vec<i64>, Error> {
         let looked = match &mut self.spillover {
             Some(spillover) => spillover.look().await,
-            None => (self.declarer.find_queue(&self.replayer.names.work).await)
+            None => (self
+                .replayer
+                .reading
+                .find_queue(&self.replayer.names.work)
+                .await)
                 .map(|queue| (queue, Vec::new())),
         };
         let (queue, deliveries) = looked.map_err(|error| self.explain(error))?;
         let counts = Counts {
-            ready: queue.message_count(),
-            consumers: (queue.consumer_count()).saturating_sub(self.spillover.is_some().into()),
+            ready: queue.ready,
+            consumers: (queue.consumers).saturating_sub(self.spillover.is_some().into()),
         };
         if counts.ready < self.shortest_backlog && counts.consumers > 0 {
             (self.moved, self.shortest_backlog) = (Instant::now(), counts.ready);
@@ -350,7 +350,7 @@ async fn settle_replays(
             }
             Fate::CameBack => pending.push_front(offer),
             Fate::InDoubt => round.in_doubt = true,
-            Fate::Failed(error) if is_too_large(&error) => round.too_large += 1,
+            Fate::Failed(error) if error.is_too_large() => round.too_large += 1,
             Fate::Failed(error) if error.kind() == ErrorKind::Blocked => {
                 round.blocked = true;
                 pending.push_front(offer);

@@ -5,22 +5,17 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::future::try_join_all;
-use lapin::Channel;
-use lapin::message::Delivery;
-use lapin::options::{BasicAckOptions, BasicNackOptions};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{POLL, Parked, lock};
-use crate::amqp::{Connection, short};
-use crate::managed::Declarer;
-use crate::pipeline::Settlement;
-use crate::record::copy::frame_size;
-use crate::record::headers;
-use crate::topology::Names;
-use crate::worker::Batching;
-use crate::{Error, ErrorKind};
+use crate::engine::Settlement;
+use crate::format::headers;
+use crate::format::record::Delivery;
+use crate::format::record::copy::frame_size;
+use crate::format::topology::Names;
+use crate::model::{Error, ErrorKind};
+use crate::transport::batching::Batching;
+use crate::transport::{Channel, Connection, Consume, Request};
 
 /// For each ack the broker walks the channel's unacked messages, so they are spread over channels.
 const LANE_LENGTH: usize = 2000;
@@ -37,7 +32,7 @@ const IDLE_COUNTS: u32 = 5;
 
 pub(super) struct Lanes<'a> {
     names: &'a Names,
-    declarer: Declarer,
+    connection: Arc<Connection>,
     lanes: Vec<Arc<Lane>>,
     /// The lanes before this one take no more messages.
     first_open: usize,
@@ -52,7 +47,6 @@ pub(super) struct Lanes<'a> {
 
 /// A channel that holds messages.
 struct Lane {
-    connection: Arc<Connection>,
     channel: Channel,
     /// The tags that are not settled, in order.
     held: Mutex<Vec<u64>>,
@@ -90,10 +84,10 @@ pub(super) struct Requeued {
 }
 
 impl<'a> Lanes<'a> {
-    pub(super) fn new(declarer: Declarer, names: &'a Names) -> Self {
+    pub(super) fn new(connection: Arc<Connection>, names: &'a Names) -> Self {
         Self {
             names,
-            declarer,
+            connection,
             lanes: Vec::new(),
             first_open: 0,
             early: None,
@@ -106,8 +100,8 @@ impl<'a> Lanes<'a> {
 
     /// It is exact, because no consumer runs between pages.
     pub(super) async fn count(&mut self) -> Result<(), Error> {
-        let lot = lock::find(&mut self.declarer, self.names).await?;
-        (self.ready, self.consumers) = (lot.message_count().into(), lot.consumer_count());
+        let lot = lock::find(&self.connection, self.names).await?;
+        (self.ready, self.consumers) = (lot.ready.into(), lot.consumers);
         self.check()
     }
 
@@ -118,7 +112,7 @@ impl<'a> Lanes<'a> {
         self.pages += 1;
         let deliveries = lane.receive(&self.names.parked, &consumer, count).await;
         let is_refused = matches!(&deliveries, Err(error) if error.kind() == ErrorKind::Permission);
-        if is_refused && crate::lock(&lane.held).is_empty() {
+        if is_refused && crate::support::lock(&lane.held).is_empty() {
             // The refusal closed it, which must not pass for messages being taken back.
             self.lanes.pop();
         }
@@ -133,10 +127,10 @@ impl<'a> Lanes<'a> {
             Taken {
                 tag: Tag {
                     lane: lane.clone(),
-                    number: delivery.delivery_tag,
+                    number: delivery.tag,
                 },
                 position: self.taken - 1,
-                size: delivery.data.len() + frame_size(&delivery.properties).unwrap_or(1),
+                size: delivery.body.len() + frame_size(&delivery.properties).unwrap_or(1),
                 redelivered: delivery.redelivered,
                 delivery_count: delivery_count.filter(|_| delivery.redelivered).unwrap_or(0),
                 copied_by: header(headers::COPIED_BY).and_then(headers::as_integer),
@@ -180,7 +174,7 @@ impl<'a> Lanes<'a> {
     /// Puts back what was not acked, in order, and waits until the queue has applied every ack.
     /// Closing sooner can drop acks, and so bring back messages that have been replayed.
     pub(super) async fn release(&mut self) -> Result<Requeued, Error> {
-        let held = |lane: &Arc<Lane>| crate::lock(&lane.held).len() as u64;
+        let held = |lane: &Arc<Lane>| crate::support::lock(&lane.held).len() as u64;
         let all: u64 = self.lanes.iter().map(held).sum();
         let mut outcome = self.count().await;
         let expected = self.ready + all;
@@ -188,11 +182,11 @@ impl<'a> Lanes<'a> {
             outcome = self.requeue_in_order().await;
         }
         for lane in &self.lanes {
-            if lane.channel.status().connected() {
+            if lane.channel.is_open() {
                 outcome = outcome.and(lane.requeue(0, true).await);
             }
         }
-        lock::await_no_consumers(&mut self.declarer, self.names, RELEASE_PATIENCE).await?;
+        lock::await_no_consumers(&self.connection, self.names, RELEASE_PATIENCE).await?;
         outcome?;
         if all > 0 {
             self.await_growth(expected.saturating_sub(self.ready))
@@ -206,11 +200,11 @@ impl<'a> Lanes<'a> {
     async fn requeue_in_order(&mut self) -> Result<(), Error> {
         for (index, lane) in self.lanes.clone().into_iter().enumerate() {
             if let Some((_, tag)) = self.early.take_if(|(place, _)| *place == index)
-                && crate::lock(&tag.lane.held).contains(&tag.number)
+                && crate::support::lock(&tag.lane.held).contains(&tag.number)
             {
                 self.requeue_one(&tag).await?;
             }
-            let held = std::mem::take(&mut *crate::lock(&lane.held));
+            let held = std::mem::take(&mut *crate::support::lock(&lane.held));
             for volley in held.chunks(NACK_SIZE * NACKS_AT_ONCE) {
                 for last in volley.chunks(NACK_SIZE).filter_map(<[u64]>::last) {
                     lane.requeue(*last, true).await?;
@@ -241,18 +235,17 @@ impl<'a> Lanes<'a> {
     async fn lane(&mut self) -> Result<Arc<Lane>, Error> {
         let last = self.lanes.last().cloned();
         let is_open = self.lanes.len() > self.first_open;
-        let has_room = |lane: &&Arc<Lane>| is_open && crate::lock(&lane.held).len() < LANE_LENGTH;
+        let has_room =
+            |lane: &&Arc<Lane>| is_open && crate::support::lock(&lane.held).len() < LANE_LENGTH;
         if let Some(lane) = last.as_ref().filter(has_room) {
             return Ok(lane.clone());
         }
-        let connection = self.declarer.connection.clone();
-        let channel = match connection.channel().await {
+        let channel = match self.connection.channel().await {
             Ok(channel) => channel,
             // Out of channels, a long lane is only slower.
             Err(error) => return last.ok_or(error),
         };
         let lane = Arc::new(Lane {
-            connection,
             channel,
             held: Mutex::default(),
             batching: Default::default(),
@@ -264,7 +257,7 @@ impl<'a> Lanes<'a> {
     /// What a closed channel held is at the front again, and would be seen twice.
     fn check(&self) -> Result<(), Error> {
         let mut lanes = self.lanes.iter();
-        if lanes.all(|lane| lane.channel.status().connected()) {
+        if lanes.all(|lane| lane.channel.is_open()) {
             return Ok(());
         }
         Err(taken_back())
@@ -273,60 +266,46 @@ impl<'a> Lanes<'a> {
 
 impl Lane {
     async fn receive(&self, queue: &str, tag: &str, count: u16) -> Result<Vec<Delivery>, Error> {
-        let (connection, channel) = (&self.connection, &self.channel);
-        connection
-            .request(channel.basic_qos(count, Default::default()))
-            .await?;
-        let (options, arguments) = Default::default();
-        let mut consumer = connection
-            .request(channel.basic_consume(short(queue), short(tag), options, arguments))
-            .await?;
+        let consume = Consume {
+            queue,
+            prefetch: count,
+            tag,
+            ..Consume::default()
+        };
+        let mut consumer = self.channel.consume(consume).await?;
         let mut deliveries = Vec::with_capacity(count.into());
         while deliveries.len() < count.into()
             && let Ok(next) = timeout(DELIVERY_PATIENCE, consumer.next()).await
         {
-            let delivery = next.ok_or_else(taken_back)?;
-            deliveries.push(delivery.map_err(|error| Error::amqp(&error))?);
+            deliveries.push(next.ok_or_else(taken_back)??);
         }
         let cancelled = async {
-            channel.basic_cancel(short(tag), Default::default()).await?;
+            self.channel.request(Request::Cancel(tag)).await?;
             while let Some(late) = consumer.next().await {
                 deliveries.push(late?);
             }
             Ok(())
         };
-        connection.request(cancelled).await?;
-        crate::lock(&self.held).extend(deliveries.iter().map(|delivery| delivery.delivery_tag));
+        self.channel.connection.in_time(cancelled).await?;
+        crate::support::lock(&self.held).extend(deliveries.iter().map(|delivery| delivery.tag));
         Ok(deliveries)
     }
 
     /// With `multiple` it requeues every message up to the tag, or all of them if that is 0.
     async fn requeue(&self, tag: u64, multiple: bool) -> Result<(), Error> {
-        let options = BasicNackOptions {
-            multiple,
-            requeue: true,
-        };
-        let requeued = self.channel.basic_nack(tag, options);
-        self.connection.request(requeued).await
+        let requeued = self.channel.settle(tag, Settlement::Requeue, multiple);
+        self.channel.connection.in_time(requeued).await
     }
 
     async fn ack(&self, mut batch: Vec<(u64, Settlement)>) -> Result<(), Error> {
         batch.sort_unstable_by_key(|(tag, _)| *tag);
-        crate::lock(&self.held)
+        crate::support::lock(&self.held)
             .retain(|held| batch.binary_search_by_key(held, |(tag, _)| *tag).is_err());
         let mut batching = self.batching.lock().await;
-        let frames = batching.frames(&mut batch);
-        let ack = |tag, multiple| self.channel.basic_ack(tag, BasicAckOptions { multiple });
-        let acked = async {
-            try_join_all(frames.singles.iter().map(|(tag, _)| ack(*tag, false))).await?;
-            match frames.multiple {
-                Some((tag, _)) => ack(tag, true).await,
-                None => Ok(()),
-            }
-        };
-        let acked = self.connection.request(acked).await;
+        let acked = batching.frames(&mut batch).write(&self.channel);
+        let acked = self.channel.connection.in_time(acked).await;
         acked.map_err(|error| {
-            if self.connection.is_open() {
+            if self.channel.connection.is_open() {
                 taken_back()
             } else {
                 error
@@ -338,11 +317,11 @@ impl Lane {
 impl Tag {
     /// False once the broker has taken the message back, after which a copy would be a duplicate.
     pub(super) fn is_ours(&self) -> bool {
-        self.lane.channel.status().connected() && self.lane.connection.is_open()
+        self.lane.channel.is_open() && self.lane.channel.connection.is_open()
     }
 
     async fn requeue(&self) -> Result<(), Error> {
-        crate::lock(&self.lane.held).retain(|held| *held != self.number);
+        crate::support::lock(&self.lane.held).retain(|held| *held != self.number);
         // Only so that later acks may span this tag.
         let mut batching = self.lane.batching.lock().await;
         batching.frames(&mut vec![(self.number, Settlement::Nack)]);

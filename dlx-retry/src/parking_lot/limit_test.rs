@@ -11,7 +11,7 @@ use super::Id;
 use super::copier::Copier;
 use super::lanes::{self, Lanes, Taken};
 use super::reader::{MAX_PAGE, PAGE_BYTES};
-use crate::Error;
+use crate::model::Error;
 
 const PAGE: u16 = 32;
 /// The most messages, and bytes, that are held in memory to get to a spare.

@@ -5,15 +5,13 @@
 
 use std::time::Duration;
 
-use lapin::options::QueueDeclareOptions;
 use lapin::types::FieldTable;
 use tokio::time::{Instant, sleep};
 
 use super::POLL;
-use crate::amqp::short;
-use crate::managed::Declarer;
-use crate::topology::Names;
-use crate::{Error, ErrorKind};
+use crate::format::topology::{Names, QueuePart};
+use crate::model::{Counts, Error, ErrorKind};
+use crate::transport::{Connection, Lifetime, Request};
 
 /// Time for the broker to clear up after a reader that has just ended.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -22,12 +20,12 @@ const CONSUMER_PATIENCE: Duration = Duration::from_secs(5);
 /// Each refusal is a line in the broker's log.
 const LOCK_POLL: Duration = Duration::from_millis(250);
 
-pub(super) async fn take(declarer: &mut Declarer, names: &Names) -> Result<(), Error> {
+pub(super) async fn take(connection: &Connection, names: &Names) -> Result<(), Error> {
     // First, so that a mistyped name creates nothing.
-    find(declarer, names).await?;
+    find(connection, names).await?;
     let began = Instant::now();
     loop {
-        match declare(declarer, names).await {
+        match declare(connection, names).await {
             Err(error) if error.kind() == ErrorKind::Conflict => {}
             // Without configure permission, or at a limit on the number of queues, the count of
             // consumers has to do.
@@ -49,9 +47,9 @@ pub(super) async fn take(declarer: &mut Declarer, names: &Names) -> Result<(), E
 }
 
 /// The parking lot's depth, once nobody holds any of its messages.
-pub(super) async fn depth_once_alone(declarer: &mut Declarer, names: &Names) -> Result<u64, Error> {
-    let lot = await_no_consumers(declarer, names, CONSUMER_PATIENCE).await?;
-    if lot.consumer_count() > 0 {
+pub(super) async fn depth_once_alone(connection: &Connection, names: &Names) -> Result<u64, Error> {
+    let lot = await_no_consumers(connection, names, CONSUMER_PATIENCE).await?;
+    if lot.consumers > 0 {
         let message = format!(
             "someone else is reading '{}', so some of its messages are out of sight; \
              try again when they have finished",
@@ -59,21 +57,21 @@ pub(super) async fn depth_once_alone(declarer: &mut Declarer, names: &Names) -> 
         );
         return Err(Error::new(ErrorKind::Busy, message));
     }
-    Ok(lot.message_count().into())
+    Ok(lot.ready.into())
 }
 
 /// Waits for as long as consumers keep leaving. A quorum queue counts a cancelled consumer until
 /// its last message is settled.
 pub(super) async fn await_no_consumers(
-    declarer: &mut Declarer,
+    connection: &Connection,
     names: &Names,
     patience: Duration,
-) -> Result<lapin::Queue, Error> {
+) -> Result<Counts, Error> {
     let (mut fewest, mut since) = (u32::MAX, Instant::now());
     loop {
-        let lot = find(declarer, names).await?;
-        if lot.consumer_count() < fewest {
-            (fewest, since) = (lot.consumer_count(), Instant::now());
+        let lot = find(connection, names).await?;
+        if lot.consumers < fewest {
+            (fewest, since) = (lot.consumers, Instant::now());
         }
         if fewest == 0 || since.elapsed() > patience {
             return Ok(lot);
@@ -82,19 +80,20 @@ pub(super) async fn await_no_consumers(
     }
 }
 
-pub(super) async fn find(declarer: &mut Declarer, names: &Names) -> Result<lapin::Queue, Error> {
-    match declarer.find_queue(&names.parked).await {
+pub(super) async fn find(connection: &Connection, names: &Names) -> Result<Counts, Error> {
+    match connection.find_queue(&names.parked).await {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            Err(names.no_parking_lot(&declarer.connection.node))
+            Err(names.no_parking_lot(&connection.peer().node))
         }
         found => found,
     }
 }
 
-async fn declare(declarer: &mut Declarer, names: &Names) -> Result<(), Error> {
-    let options = QueueDeclareOptions {
+async fn declare(connection: &Connection, names: &Names) -> Result<(), Error> {
+    let lifetime = Lifetime {
         exclusive: true,
-        ..Default::default()
+        transient: true,
+        auto_delete: false,
     };
     // A vhost's default type may be quorum, which cannot be exclusive.
     let mut arguments = FieldTable::default();
@@ -103,10 +102,9 @@ async fn declare(declarer: &mut Declarer, names: &Names) -> Result<(), Error> {
         lapin::types::AMQPValue::LongString("classic".into()),
     );
     let name = format!("{}.lock", names.parked);
-    let channel = declarer.channel().await?;
-    let declared = channel.queue_declare(short(&name), options, arguments);
-    let declared = declarer.connection.request(declared).await;
+    let lock = QueuePart { name, arguments };
+    let declared = connection.ask(Request::DeclareQueue(&lock, lifetime)).await;
     declared
         .map(drop)
-        .map_err(|error| error.context(format!("cannot take the lock '{name}'")))
+        .map_err(|error| error.context(format!("cannot take the lock '{}'", lock.name)))
 }

@@ -10,6 +10,7 @@ mod export;
 mod fields;
 mod fold;
 mod fresh_copy;
+pub(crate) mod gauge;
 mod handover;
 mod lanes;
 mod limit_test;
@@ -43,10 +44,11 @@ use self::reader::Reader;
 use self::replay::Replayer;
 pub use self::run::{Ending, Report, Run};
 pub use self::selection::Selection;
-use crate::amqp::{AddressSource, Connection, Link};
-use crate::managed::Declarer;
-use crate::topology::Names;
-use crate::{Address, Error, ErrorKind};
+use crate::format::topology::Names;
+use crate::model::{Error, ErrorKind};
+use crate::transport::rabbit::Address;
+use crate::transport::rabbit::Rabbit;
+use crate::transport::{Connection, Link};
 
 /// The parked messages of one work queue.
 ///
@@ -78,11 +80,11 @@ pub struct ParkingLot {
     names: Names,
     /// It holds the lock and the messages, so it is never replaced.
     connection: Arc<Connection>,
-    reading: Arc<Link>,
+    reading: Link,
     /// An alarm blocks a connection that publishes, and its acks with it.
-    publishing: Arc<Link>,
+    publishing: Link,
     /// For fresh copies. A look that meets an alarm leaves it blocked, so a replay cannot share it.
-    copying: Arc<Link>,
+    copying: Link,
     /// Set once the account has proved unable to publish.
     write_refusal: Mutex<Option<Error>>,
     /// How many messages the broker has kept out of sight after we requeued them.
@@ -99,10 +101,14 @@ impl ParkingLot {
     /// someone else is reading it, since each reader would see only a part.
     pub async fn open(address: impl Into<Address>, queue: &str) -> Result<Self, Error> {
         let names = Names::new(queue).map_err(|error| error.on_queue(queue))?;
-        let source = AddressSource::fixed(address.into());
+        let source = Rabbit::at(address.into());
         let link = |purpose| {
-            let name = format!("dlx {purpose} {} on {}", names.parked, crate::host());
-            Arc::new(Link::new(source.clone(), name))
+            let name = format!(
+                "dlx {purpose} {} on {}",
+                names.parked,
+                crate::support::host()
+            );
+            Link::new(source.clone(), name)
         };
         let (reading, publishing) = (link("reading"), link("replaying"));
         let copying = link("copying");
@@ -116,7 +122,7 @@ impl ParkingLot {
             limit_proof: Mutex::default(),
             hidden: AtomicU64::new(0),
         };
-        match lock::take(&mut lot.declarer(), &lot.names).await {
+        match lock::take(&lot.connection, &lot.names).await {
             Ok(()) => Ok(lot),
             Err(error) => {
                 lot.close().await;
@@ -127,12 +133,12 @@ impl ParkingLot {
 
     /// The server's name and version, if it isn't RabbitMQ. No other server has been tested.
     pub fn untested_server(&self) -> Option<String> {
-        self.connection.server().untested().map(Into::into)
+        self.connection.peer().server.untested().map(Into::into)
     }
 
     /// How many messages are parked.
     pub async fn depth(&mut self) -> Result<u64, Error> {
-        lock::depth_once_alone(&mut self.declarer(), &self.names).await
+        lock::depth_once_alone(&self.connection, &self.names).await
     }
 
     /// Whether [`depth`](Self::depth) and [`scan`](Self::scan) may miss messages, because from
@@ -301,7 +307,7 @@ impl ParkingLot {
 
     /// Says why this message cannot be published whole, if it cannot.
     pub fn check(&self, message: &Parked) -> Result<(), Error> {
-        replay::properties(message, &self.names, self.connection.frame_max()).map(drop)
+        replay::properties(message, &self.names, self.connection.peer().frame_max).map(drop)
     }
 
     /// Lets others in. Dropping does too, but the broker logs a lost connection.
@@ -321,10 +327,9 @@ impl ParkingLot {
     }
 
     async fn replayer(&self) -> Result<Replayer<'_>, Error> {
-        let mut declarer = self.declarer();
         let found = async {
-            declarer.find_queue(&self.names.work).await?;
-            declarer.find_exchange(&self.names.moves).await
+            self.connection.find_queue(&self.names.work).await?;
+            self.connection.find_exchange(&self.names.moves).await
         };
         match found.await {
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -346,17 +351,13 @@ impl ParkingLot {
     fn reader(&self) -> Reader<'_> {
         Reader::new(self, Purpose::Look)
     }
-
-    fn declarer(&self) -> Declarer {
-        Declarer::new(self.connection.clone())
-    }
 }
 
 impl fmt::Debug for ParkingLot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ParkingLot")
             .field("queue", &self.names.parked)
-            .field("node", &self.connection.node)
+            .field("node", &self.connection.peer().node)
             .finish()
     }
 }

@@ -10,12 +10,13 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use fnv::FnvHasher;
 use lapin::BasicProperties;
-use lapin::message::Delivery;
 
 use super::{fields, fold, fresh_copy};
-use crate::record::{Arrival, Envelope, History, headers, original_properties};
-use crate::topology::Names;
-use crate::{Death, Error, Reason};
+use crate::format::headers;
+use crate::format::record::Death;
+use crate::format::record::{Arrival, Delivery, Envelope, History, original_properties};
+use crate::format::topology::Names;
+use crate::model::{Error, Reason};
 
 /// Names a parked message for as long as it stays parked. It is written as 16 hex digits.
 ///
@@ -117,7 +118,7 @@ impl Parked {
             exchange: delivery.exchange.as_str(),
             routing_key: delivery.routing_key.as_str(),
             properties: &delivery.properties,
-            body: delivery.data.into(),
+            body: delivery.body,
         };
         Self::from_stored(names, stored)
     }

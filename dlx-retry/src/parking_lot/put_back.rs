@@ -19,8 +19,9 @@ use super::copier::Copier;
 use super::lanes::{Lanes, Taken};
 use super::reader::{MAX_PAGE, PAGE_BYTES, PAGES_FOR_ORDER};
 use super::{Id, Parked, ParkingLot, limit_test};
-use crate::amqp::Version;
-use crate::{Error, ErrorKind, lock};
+use crate::model::{Error, ErrorKind};
+use crate::support::lock;
+use crate::transport::Version;
 
 const FIRST_WITH_FREE_REQUEUE: Version = Version([4, 3, 0]);
 /// Above this, a walk that stops early doesn't go on to the end to restore the order.

@@ -11,7 +11,7 @@ use super::lanes::{self, Lanes, Tag, Taken};
 use super::put_back::{Purpose, PutBack};
 use super::selection::Claim;
 use super::{Id, Parked, ParkingLot, Selection};
-use crate::Error;
+use crate::model::Error;
 
 /// Pages start small, until the size of the messages is known.
 const FIRST_PAGE: usize = 16;
@@ -67,7 +67,7 @@ impl<'a> Reader<'a> {
         Self {
             lot,
             purpose,
-            lanes: Lanes::new(lot.declarer(), &lot.names),
+            lanes: Lanes::new(lot.connection.clone(), &lot.names),
             put_back: None,
             unseen: VecDeque::new(),
             passed: Arc::default(),
@@ -121,7 +121,7 @@ impl<'a> Reader<'a> {
 
     /// Deals with the messages that the caller has let go of. The next page does so too.
     pub(super) async fn put_back(&mut self) -> Result<(), Error> {
-        let mut passed = std::mem::take(&mut *crate::lock(&self.passed));
+        let mut passed = std::mem::take(&mut *crate::support::lock(&self.passed));
         passed.sort_by_key(|taken| taken.position);
         let end = self.total();
         let Some(put_back) = &mut self.put_back else {
@@ -138,7 +138,7 @@ impl<'a> Reader<'a> {
     /// Puts back everything that was not acked.
     pub(super) async fn release(mut self) -> Result<(), Error> {
         let read_on = self.read_on_for_order().await;
-        crate::lock(&self.passed).extend(self.unseen.drain(..));
+        crate::support::lock(&self.passed).extend(self.unseen.drain(..));
         let passed = self.put_back().await;
         let released = match self.put_back {
             Some(put_back) => Box::pin(put_back.finish(&mut self.lanes)).await,
@@ -258,14 +258,14 @@ impl Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        crate::lock(&self.passed).extend(crate::lock(&self.taken).take());
+        crate::support::lock(&self.passed).extend(crate::support::lock(&self.taken).take());
     }
 }
 
 /// Removes these messages from the queue.
 pub(super) async fn ack(messages: &[Held]) -> Result<(), Error> {
     for held in messages {
-        *crate::lock(&held.taken) = None;
+        *crate::support::lock(&held.taken) = None;
     }
     let tags = Vec::from_iter(messages.iter().map(|held| held.tag.clone()));
     lanes::ack(&tags).await?;

@@ -8,11 +8,11 @@ use tokio::time::Instant;
 
 use super::reader::Held;
 use super::{Parked, fields};
-use crate::Error;
-use crate::amqp::{Connection, Link, Publish, Sender};
-use crate::record::copy::{Stamp, copy, frame_size};
-use crate::record::headers;
-use crate::topology::Names;
+use crate::format::headers;
+use crate::format::record::copy::{Stamp, copy, frame_size};
+use crate::format::topology::Names;
+use crate::model::Error;
+use crate::transport::{Connection, Link, Publish, Sender};
 
 /// Tells one copy from any other: the run in its upper half, and a count in its lower. Workers
 /// hide it from handlers, as they do every header with this prefix.
@@ -23,7 +23,7 @@ const MARK_SIZE: usize = 1 + MARK.len() + 9;
 pub(super) struct Replayer<'a> {
     pub(super) names: &'a Names,
     /// The connection for publishing.
-    pub(super) link: Arc<Link>,
+    pub(super) link: Link,
     /// The connection for consuming and counting, which an alarm doesn't block.
     pub(super) reading: Arc<Connection>,
     /// The room for a copy's properties, beside its mark.
@@ -56,12 +56,12 @@ pub(super) struct Offer {
 }
 
 impl<'a> Replayer<'a> {
-    pub(super) fn new(names: &'a Names, link: Arc<Link>, reading: Arc<Connection>) -> Self {
+    pub(super) fn new(names: &'a Names, link: Link, reading: Arc<Connection>) -> Self {
         Self {
-            frame_max: reading.frame_max().saturating_sub(MARK_SIZE),
+            frame_max: reading.peer().frame_max.saturating_sub(MARK_SIZE),
             sender: Sender::new(link.clone()),
             largest: AtomicUsize::new(0),
-            run: crate::random_id() as i32,
+            run: crate::support::random_id() as i32,
             marks: AtomicU32::new(0),
             names,
             link,
@@ -71,7 +71,7 @@ impl<'a> Replayer<'a> {
 
     pub(super) fn prepare(&self, message: Parked) -> Result<Outgoing, Error> {
         Ok(Outgoing {
-            properties: properties(&message, self.names, self.reading.frame_max())?,
+            properties: properties(&message, self.names, self.reading.peer().frame_max)?,
             body: message.body,
         })
     }

@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::safety::Limits;
-use crate::Error;
+use crate::model::Error;
 
 /// RabbitMQ advises against a consumer timeout below five minutes.
 const DEFAULT_HOLD: Duration = Duration::from_secs(4 * 60);

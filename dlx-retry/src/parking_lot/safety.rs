@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::arguments::{Arguments, DEAD_LETTER_EXCHANGE};
-use crate::Error;
+use crate::model::Error;
 
 const TTL: &str = "x-message-ttl";
 const MAX_LENGTH: &str = "x-max-length";
@@ -118,8 +118,8 @@ mod tests {
     use lapin::types::AMQPValue;
 
     use super::*;
-    use crate::record::headers::from_text;
-    use crate::topology::Names;
+    use crate::format::headers::from_text;
+    use crate::format::topology::Names;
 
     fn risk(name: &str, value: AMQPValue, parking_exchange: Option<&str>) -> Risk {
         let mut arguments = Arguments::of_default_queue(&Names::new("q").unwrap()).unwrap();

@@ -5,18 +5,15 @@
 use std::collections::VecDeque;
 use std::time::SystemTime;
 
-use futures_util::{FutureExt, StreamExt};
-use lapin::message::Delivery;
-use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
-use lapin::{Channel, Consumer};
 
 use super::replay::{Outgoing, Replayer};
 use super::safety::Risk;
-use crate::amqp::short;
-use crate::record::copy::{Parked, Stamp, copy};
-use crate::record::{Envelope, History, original_properties};
-use crate::{Cause, Error, ErrorKind, Reason};
+use crate::engine::Settlement;
+use crate::format::record::copy::{ParkedStamp, Stamp, copy};
+use crate::format::record::{Delivery, History, original_properties};
+use crate::model::{Cause, Counts, Error, ErrorKind, Reason};
+use crate::transport::{Channel, Consume, Deliveries, Request};
 
 /// The most messages that are kept for the workers.
 const MAX_KEPT: usize = 500;
@@ -27,7 +24,7 @@ const TAG: &str = "dlx-replay";
 pub(super) struct Spillover<'a> {
     replayer: &'a Replayer<'a>,
     channel: Channel,
-    consumer: Consumer,
+    consumer: Deliveries,
     /// Unacked until a worker has taken a copy of each, oldest first.
     pub(super) kept: VecDeque<Kept>,
     /// Whether it holds a message that cannot be copied whole.
@@ -48,12 +45,11 @@ impl<'a> Spillover<'a> {
         let channel = replayer.reading.channel().await?;
         let mut arguments = FieldTable::default();
         arguments.insert("x-priority".into(), AMQPValue::LongInt(i32::MIN));
-        let consumer = replayer.reading.request(async {
-            channel.basic_qos(PREFETCH, Default::default()).await?;
-            let queue = short(&replayer.names.work);
-            channel
-                .basic_consume(queue, short(TAG), Default::default(), arguments)
-                .await
+        let consumer = channel.consume(Consume {
+            queue: &replayer.names.work,
+            prefetch: PREFETCH,
+            tag: TAG,
+            arguments,
         });
         Ok(Self {
             consumer: consumer.await?,
@@ -70,24 +66,13 @@ impl<'a> Spillover<'a> {
 
     /// The queue's counts, and what has been delivered. The reply shares its channel with the
     /// deliveries, so it comes after those that the queue has made.
-    pub(super) async fn look(&mut self) -> Result<(lapin::Queue, Vec<Delivery>), Error> {
-        let options = QueueDeclareOptions {
-            passive: true,
-            ..Default::default()
-        };
-        let work = short(&self.replayer.names.work);
-        let found = self
-            .channel
-            .queue_declare(work, options, FieldTable::default());
-        let queue = self.replayer.reading.request(found).await?;
+    pub(super) async fn look(&mut self) -> Result<(Counts, Vec<Delivery>), Error> {
+        let find = Request::FindQueue(&self.replayer.names.work);
+        let queue = self.channel.request(find).await?;
         let mut deliveries = Vec::new();
-        // Unconstrained, or tokio could report as pending a delivery that has arrived.
-        while let Some(next) = tokio::task::unconstrained(self.consumer.next()).now_or_never() {
+        while let Some(next) = self.consumer.try_next() {
             let cancelled = || Error::new(ErrorKind::Refused, "the broker cancelled its consumer");
-            deliveries.push(
-                next.ok_or_else(cancelled)?
-                    .map_err(|error| Error::amqp(&error))?,
-            );
+            deliveries.push(next.ok_or_else(cancelled)??);
         }
         Ok((queue, deliveries))
     }
@@ -105,19 +90,15 @@ impl<'a> Spillover<'a> {
     }
 
     pub(super) async fn ack(&self, delivery: &Delivery) -> Result<(), Error> {
-        let acked = self
-            .channel
-            .basic_ack(delivery.delivery_tag, Default::default());
-        self.replayer.reading.request(acked).await
+        let acked = self.channel.settle(delivery.tag, Settlement::Ack, false);
+        self.replayer.reading.in_time(acked).await
     }
 
     /// Stops consuming, and puts a copy of each kept message somewhere safe. A requeue could reach
     /// the queue's delivery limit, and so many at once could overrun its length limit.
     pub(super) async fn leave(mut self, risk: Risk) -> Result<(), Error> {
-        let connection = &self.replayer.reading;
-        let cancelled = self.channel.basic_cancel(short(TAG), Default::default());
         // If the channel has closed, the broker has taken everything back.
-        connection.request(cancelled).await?;
+        self.channel.request(Request::Cancel(TAG)).await?;
         while let Some(Ok(delivery)) = self.consumer.next().await {
             self.keep(delivery);
         }
@@ -126,9 +107,7 @@ impl<'a> Spillover<'a> {
                 self.ack(&kept.delivery).await?;
             }
         }
-        connection
-            .request(self.channel.close(200, "done".into()))
-            .await
+        self.channel.request(Request::Close).await.map(drop)
     }
 
     /// Says whether a copy is safe. If not, the broker requeues the message.
@@ -159,14 +138,14 @@ impl<'a> Spillover<'a> {
     /// As a worker's move, it keeps the message's route and its counts. With a cause it is parked.
     fn copy_of(&self, delivery: &Delivery, cause: Option<&Cause>) -> Option<Outgoing> {
         let (names, delivered) = (self.replayer.names, &delivery.properties);
-        let envelope = Envelope::of(delivery);
+        let envelope = delivery.envelope();
         let history = History::read(names, envelope);
         let (exchange, routing_key) = match &history.route {
             Some((exchange, key)) => (exchange.as_str(), key.as_str()),
             None => (envelope.exchange, delivery.routing_key.as_str()),
         };
         let interruptions = (history.counted_interruptions()).max(history.redelivered.into());
-        let host = crate::host();
+        let host = crate::support::host();
         let stamp = Stamp {
             queue: &names.work,
             exchange,
@@ -174,8 +153,8 @@ impl<'a> Spillover<'a> {
             failures: history.failures,
             interruptions: history.noted_interruptions.saturating_add(interruptions),
             first_failure: history.first_failure,
-            parked: cause.map(|cause| Parked {
-                id: crate::random_id(),
+            parked: cause.map(|cause| ParkedStamp {
+                id: crate::support::random_id(),
                 cause,
                 kind: None,
                 time: SystemTime::now(),
@@ -188,7 +167,7 @@ impl<'a> Spillover<'a> {
         let copy = copy(original, stamp, self.replayer.frame_max);
         (copy.whole && !history.unreadable).then(|| Outgoing {
             properties: copy.properties,
-            body: delivery.data.clone().into(),
+            body: delivery.body.clone(),
         })
     }
 }

@@ -2,7 +2,6 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use lapin::BasicProperties;
-use lapin::message::Delivery;
 use lapin::types::{AMQPValue, DecimalValue, FieldTable};
 use proptest::prelude::*;
 use tokio::time::Instant;
@@ -12,9 +11,10 @@ use super::fold::fold;
 use super::pace::Pace;
 use super::relapse::{Relapse, Tally};
 use super::{Parked, Run, Selection, fresh_copy};
-use crate::record::headers::{self, from_text};
-use crate::seeded;
-use crate::topology::Names;
+use crate::format::headers::{self, from_text};
+use crate::format::record::Delivery;
+use crate::format::topology::Names;
+use crate::support::seeded;
 
 /// Files like this one are kept by users. Never edit it: add a format.
 const FORMAT_1: &str = include_str!("format-1.jsonl");
@@ -63,13 +63,13 @@ fn the_id_of_what_the_broker_parked_is_that_in_old_exports_however_often_it_is_d
             ),
             ("original-expiration", from_text("5")),
         ]);
-        let mut delivery = Delivery::mock(
-            1,
-            "orders.dlx".into(),
-            "order.paid".into(),
-            deliveries > 0,
-            vec![0, 0xff],
-        );
+        let mut delivery = Delivery {
+            redelivered: deliveries > 0,
+            exchange: "orders.dlx".into(),
+            routing_key: "order.paid".into(),
+            body: vec![0, 0xff].into(),
+            ..Delivery::default()
+        };
         delivery.properties = BasicProperties::default().with_headers(table([
             (
                 "x-death",

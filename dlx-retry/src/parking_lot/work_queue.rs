@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use lapin::BasicProperties;
-use lapin::options::ExchangeDeclareOptions;
 use tokio::time::{Instant, sleep};
 
 use super::POLL;
@@ -12,10 +11,9 @@ use super::handover::Handover;
 use super::replay::Replayer;
 use super::run::Trust;
 use super::safety::{Limits, Risk, Safety};
-use crate::amqp::short;
-use crate::managed::Declarer;
-use crate::topology::Topology;
-use crate::{Error, ErrorKind, Policy};
+use crate::format::topology::Topology;
+use crate::model::{Error, ErrorKind, Policy};
+use crate::transport::{Publish, Request, Sender};
 
 /// A quorum queue that is too busy to count reports no consumers, so it is asked for this long.
 const CONSUMER_PATIENCE: Duration = Duration::from_secs(1);
@@ -78,52 +76,40 @@ async fn safety(replayer: &Replayer<'_>) -> Safety {
 
 /// `QUEUE.dlx` is a common name, so the exchange may be someone else's.
 async fn check_dead_letter_exchange(replayer: &Replayer<'_>) -> Result<(), Error> {
-    let mut declarer = Declarer::new(replayer.link.connection().await?);
+    let connection = replayer.link.connection().await?;
     let topology = Topology::new(&replayer.names.work, &Policy::default())?;
     for exchange in topology.dead_letters().exchanges {
-        declarer.find_exchange(&exchange.name).await?;
-        let options = ExchangeDeclareOptions {
-            durable: true,
-            internal: exchange.internal,
-            ..Default::default()
-        };
-        let (name, arguments) = (short(&exchange.name), exchange.arguments());
-        let kind = lapin::ExchangeKind::Custom(exchange.kind.into());
-        let channel = declarer.channel().await?;
-        let declared = channel.exchange_declare(name, kind, options, arguments);
-        match declarer.connection.request(declared).await {
+        connection.find_exchange(&exchange.name).await?;
+        match connection.ask(Request::DeclareExchange(&exchange)).await {
             // The queue has our arguments, and the exchange our name. That has to do.
             Err(error) if error.kind() == ErrorKind::Permission => {}
-            declared => declared?,
+            declared => drop(declared?),
         }
     }
     Ok(())
 }
 
 async fn has_consumer(replayer: &Replayer<'_>) -> Result<bool, Error> {
-    let (mut declarer, began) = (Declarer::new(replayer.reading.clone()), Instant::now());
+    let began = Instant::now();
     loop {
-        let queue = declarer.find_queue(&replayer.names.work).await?;
-        if queue.consumer_count() > 0 || began.elapsed() > CONSUMER_PATIENCE {
-            return Ok(queue.consumer_count() > 0);
+        let queue = replayer.reading.find_queue(&replayer.names.work).await?;
+        if queue.consumers > 0 || began.elapsed() > CONSUMER_PATIENCE {
+            return Ok(queue.consumers > 0);
         }
         sleep(POLL).await;
     }
 }
 
 /// Has the broker check the permission, with an empty message that reaches no queue.
-///
-/// The refusal comes as the confirm's error. A later request could find the channel already closed,
-/// and lapin would then give no cause.
 async fn try_publishing(replayer: &Replayer<'_>) -> Result<(), Error> {
-    let connection = replayer.link.connection().await?;
-    let channel = connection.channel().await?;
-    let exchange = short(&replayer.names.moves);
-    let tried = async {
-        channel.confirm_select(Default::default()).await?;
-        let properties = BasicProperties::default().with_expiration("0".into());
-        let sent = channel.basic_publish(exchange, short(""), Default::default(), &[], properties);
-        sent.await?.await.map(drop)
+    let properties = BasicProperties::default().with_expiration("0".into());
+    let probe = Publish {
+        exchange: &replayer.names.moves,
+        routing_key: "",
+        body: &[],
+        properties: &properties,
+        mandatory: false,
     };
-    connection.request(tried).await
+    let sender = Sender::new(replayer.link.clone());
+    replayer.reading.in_time(sender.send(probe)).await
 }

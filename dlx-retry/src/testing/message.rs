@@ -1,14 +1,21 @@
 //! Messages for unit tests, with no broker.
 
+use std::any::Any;
 use std::sync::Arc;
 
-use crate::context::Context;
-use crate::extract::Outbox;
-use crate::message::Delivered;
-use crate::record::History;
-use crate::{Message, Outgoing, lock};
+use lapin::types::ShortString;
+
+use super::published::Recorder;
+use crate::format::record::copy::{Stamp, copy};
+use crate::format::record::{Delivery, History, Received};
+use crate::format::topology::Names;
+use crate::handler::{Context, Message, Outgoing};
+use crate::model::Error;
 
 /// Builds a [`Message`], from which a test can [`extract`](Message::extract) any argument.
+///
+/// [`simulate`](super::simulate()) takes one too. There the consumer's policy says how many retries
+/// there are, and [`cancelled`](Self::cancelled) is refused.
 ///
 /// ```
 /// use dlx_retry::testing::{MessageBuilder, published};
@@ -30,7 +37,7 @@ use crate::{Message, Outgoing, lock};
 /// ```
 #[must_use]
 pub struct MessageBuilder {
-    delivered: Delivered,
+    delivered: Delivery,
     history: History,
     retries: u32,
     context: Context,
@@ -42,19 +49,22 @@ impl MessageBuilder {
     pub fn new(message: impl Into<Outgoing>) -> Self {
         let Outgoing { body, properties } = message.into();
         Self {
-            delivered: Delivered {
+            delivered: Delivery {
                 body,
                 properties,
-                ..Delivered::default()
+                ..Delivery::default()
             },
             history: History::default(),
             retries: 3,
-            context: Context::default(),
+            context: Context {
+                outbox: Some(Arc::new(Recorder::default())),
+                ..Context::default()
+            },
             cancelled: false,
         }
     }
 
-    /// The exchange and routing key. By default both are empty.
+    /// The exchange and routing key. By default both are empty, but a simulation's key is its queue.
     pub fn route(mut self, exchange: impl Into<String>, routing_key: impl Into<String>) -> Self {
         self.history.route = Some((exchange.into(), routing_key.into()));
         self
@@ -69,7 +79,7 @@ impl MessageBuilder {
 
     /// A value for [`State`](crate::State).
     pub fn state(mut self, state: impl Clone + Send + Sync + 'static) -> Self {
-        self.context.states.push(Box::new(state));
+        self.context.states.push(Arc::new(state));
         self
     }
 
@@ -82,8 +92,7 @@ impl MessageBuilder {
     /// The message.
     pub fn build(self) -> Message {
         let message = Message::new(
-            self.delivered,
-            self.history,
+            Received::new(0, self.delivered, self.history),
             self.retries,
             Arc::new(self.context),
         );
@@ -92,36 +101,49 @@ impl MessageBuilder {
         }
         message
     }
+
+    /// The delivery that a worker on this queue would read as the message, and the states for it.
+    pub(super) fn into_delivery(
+        self,
+        names: &Names,
+    ) -> Result<(Delivery, Vec<Arc<dyn Any + Send + Sync>>), Error> {
+        if self.cancelled {
+            return Err(Error::invalid(
+                "a message that is `cancelled` cannot be simulated; call the handler with it",
+            ));
+        }
+        let mut delivery = self.delivered;
+        let (exchange, routing_key) = self
+            .history
+            .route
+            .unwrap_or(("".into(), names.work.clone()));
+        let short = |name: &str| ShortString::try_new(name).map_err(Error::invalid);
+        (delivery.exchange, delivery.routing_key) = (short(&exchange)?, short(&routing_key)?);
+        if self.history.failures > 0 {
+            let stamp = Stamp {
+                queue: &names.work,
+                exchange: &exchange,
+                routing_key: &routing_key,
+                failures: self.history.failures,
+                interruptions: 0,
+                first_failure: None,
+                parked: None,
+            };
+            delivery.properties = copy(&delivery.properties, stamp, usize::MAX).properties;
+            delivery.exchange = short(&names.moves)?;
+        }
+        Ok((delivery, self.context.states))
+    }
+}
+
+impl<M: Into<Outgoing>> From<M> for MessageBuilder {
+    fn from(message: M) -> Self {
+        Self::new(message)
+    }
 }
 
 impl std::fmt::Debug for MessageBuilder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("MessageBuilder").finish_non_exhaustive()
     }
-}
-
-/// One call of a built message's [`Publisher`](crate::Publisher).
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Published {
-    /// Empty for a reply.
-    pub exchange: String,
-    /// The `reply_to`, for a reply.
-    pub routing_key: String,
-    /// What was sent.
-    pub message: Outgoing,
-}
-
-/// What a handler has published while handling a message from [`MessageBuilder`].
-pub fn published(message: &Message) -> Vec<Published> {
-    let Outbox::Recorded(sent) = &message.context().outbox else {
-        return Vec::new();
-    };
-    let sent = lock(sent).clone().into_iter();
-    sent.map(|(exchange, routing_key, message)| Published {
-        exchange,
-        routing_key,
-        message,
-    })
-    .collect()
 }

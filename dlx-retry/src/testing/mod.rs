@@ -1,21 +1,35 @@
-//! Tools for testing your handlers, behind the `testing` feature.
+//! Tools for testing your handlers.
 //!
-//! - [`MessageBuilder`] makes a message for a unit test.
-//! - [`Broker`] is a throwaway RabbitMQ.
-//! - [`TestWorker`] runs a real schedule on it in about a second.
+//! | to | use | needs |
+//! |---|---|---|
+//! | call a handler as a function | [`MessageBuilder`], and the accessors of [`Failure`](crate::Failure) | nothing |
+//! | run its whole schedule, with no waiting | [`simulate`] | nothing |
+//! | run it on a real RabbitMQ | `Broker` and `TestWorker` | the `testing` feature |
 
-mod broker;
 mod message;
+mod published;
+mod report;
+mod simulate;
+#[cfg(test)]
+mod simulation;
+#[cfg(feature = "testing")]
 mod worker;
 
-#[cfg(unix)]
+#[cfg(all(feature = "testing", unix))]
 #[doc(hidden)]
-pub use self::broker::Node;
-pub use self::broker::{Broker, BrokerBuilder, BrokerError};
-pub use self::message::{MessageBuilder, Published, published};
-pub use self::worker::{Report, TestWorker};
+pub use dlx_retry_broker::Node;
+#[cfg(feature = "testing")]
+pub use dlx_retry_broker::{Broker, BrokerBuilder, BrokerError};
+
+pub use self::message::MessageBuilder;
+pub use self::published::{Published, published};
+pub use self::report::Report;
+pub use self::simulate::simulate;
+#[cfg(feature = "testing")]
+pub use self::worker::TestWorker;
+use crate::support::random_id;
 
 /// `prefix` and a random suffix, so that tests on one broker don't share a queue.
 pub fn unique_name(prefix: &str) -> String {
-    format!("{prefix}-{:012x}", crate::random_id() >> 16)
+    format!("{prefix}-{:012x}", random_id() >> 16)
 }

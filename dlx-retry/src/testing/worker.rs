@@ -1,16 +1,25 @@
 //! A real worker on a real broker, with its delays shortened.
 
 use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
+use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
+use tower::util::BoxService;
 use tower::{BoxError, Service};
 use tracing::Instrument;
 
-use crate::amqp::{AddressSource, Link, Publish, Sender};
-use crate::pipeline::Fault;
-use crate::{Address, Consumer, Error, ErrorKind, Message, Outcome, Outgoing, Worker, lock};
+use super::report::{Journey, Report};
+use crate::handler::{Failure, Message, Outgoing, decision_in};
+use crate::model::{Backoff, Disposition, Error, ErrorKind};
+use crate::service::{Consumer, Inner};
+use crate::support::lock;
+use crate::transport::rabbit::{Address, Rabbit};
+use crate::transport::{Link, Publish, Sender};
+use crate::worker::Worker;
 
 /// How long the sped-up schedule takes.
 const WHOLE_SCHEDULE: Duration = Duration::from_secs(1);
@@ -46,21 +55,9 @@ pub struct TestWorker {
     _worker: AbortOnDropHandle<Result<(), Error>>,
 }
 
-/// How a message ended.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Report {
-    /// `Handled`, `Parked` or `Discarded`.
-    pub outcome: Outcome,
-    /// The number of its last attempt.
-    pub attempts: u32,
-    /// What each call that didn't succeed returned, in order.
-    pub errors: Vec<String>,
-}
-
 struct Awaited {
     sent: Outgoing,
-    errors: Vec<String>,
+    journey: Journey,
     report: oneshot::Sender<Report>,
 }
 
@@ -70,7 +67,7 @@ impl TestWorker {
     where
         S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
     {
-        let policy = &consumer.plan.policy;
+        let policy = &consumer.policy;
         policy.check()?;
         let delays = policy.backoff.delays();
         let delay = |retry: usize| delays[retry.min(delays.len() - 1)];
@@ -87,20 +84,26 @@ impl TestWorker {
     /// delays far longer than its policy's.
     pub async fn start_at_speed<S>(
         address: impl Into<Address>,
-        mut consumer: Consumer<S>,
+        consumer: Consumer<S>,
         speed: u32,
     ) -> Result<Self, Error>
     where
         S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
     {
         let address = address.into();
-        let queue = consumer.plan.queue.name().to_owned();
+        let queue = consumer.queue.name().to_owned();
         let awaited = Arc::<Mutex<Vec<Awaited>>>::default();
         let observed = awaited.clone();
-        consumer.plan.policy.speed = speed.max(1);
-        consumer.plan.settings.observer = Some(Arc::new(move |message, outcome, fault| {
-            observe(&mut lock(&observed), message, outcome, fault);
-        }));
+        let consumer = sped_up(consumer.erased(), speed.max(1));
+        let consumer = consumer.on_outcome(move |message, outcome, error| {
+            let awaited = &mut *lock(&observed);
+            awaited.retain(|one| !one.report.is_closed());
+            if let Some(index) = awaited.iter().position(|one| one.is(message))
+                && let Some(report) = awaited[index].journey.note(message, outcome, error)
+            {
+                let _ = awaited.remove(index).report.send(report);
+            }
+        });
         let worker = Worker::new(address.clone()).consume(consumer);
         let health = worker.health();
         let run = worker
@@ -113,10 +116,10 @@ impl TestWorker {
                 error.unwrap_or_else(|| Error::new(ErrorKind::Service, "the worker stopped"))
             );
         }
-        let link = Link::new(AddressSource::fixed(address), "dlx-retry test".into());
+        let link = Link::new(Rabbit::at(address), "dlx-retry test".into());
         Ok(Self {
             queue,
-            sender: Sender::new(Arc::new(link)),
+            sender: Sender::new(link),
             awaited,
             _worker: worker,
         })
@@ -140,7 +143,7 @@ impl TestWorker {
         let (report, reported) = oneshot::channel();
         lock(&self.awaited).push(Awaited {
             sent: message.clone(),
-            errors: Vec::new(),
+            journey: Journey::default(),
             report,
         });
         let Outgoing { body, properties } = &message;
@@ -158,29 +161,62 @@ impl TestWorker {
     }
 }
 
-fn observe(awaited: &mut Vec<Awaited>, message: &Message, outcome: Outcome, fault: Option<&Fault>) {
-    awaited.retain(|one| !one.report.is_closed());
-    let same = |one: &Awaited| {
-        one.sent.body == message.body()
-            && one.sent.properties.message_id() == message.properties().message_id()
-    };
-    let Some(index) = awaited.iter().position(same) else {
-        return;
-    };
-    awaited[index]
-        .errors
-        .extend(fault.map(|fault| fault.text.clone()));
-    if matches!(
-        outcome,
-        Outcome::Handled | Outcome::Parked(_) | Outcome::Discarded
-    ) {
-        let Awaited { errors, report, .. } = awaited.remove(index);
-        let _ = report.send(Report {
-            outcome,
-            attempts: message.attempt().number(),
-            errors,
-        });
+impl Awaited {
+    fn is(&self, message: &Message) -> bool {
+        self.sent.body == message.body()
+            && self.sent.properties.message_id() == message.properties().message_id()
     }
+}
+
+fn sped_up(mut consumer: Consumer<Inner>, speed: u32) -> Consumer<Inner> {
+    let policy = &mut consumer.policy;
+    let delays = policy.backoff.delays().iter();
+    policy.backoff = Backoff::new(delays.map(|delay| shortened(*delay, speed)));
+    policy.max_age = shortened(policy.max_age, speed);
+    if let Some(outage) = &mut consumer.settings.outage {
+        outage.first_wait = shortened(outage.first_wait, speed);
+        outage.longest_wait = shortened(outage.longest_wait, speed);
+    }
+    consumer.layer(tower::layer::layer_fn(|inner: Inner| {
+        BoxService::new(ShortenDelays { inner, speed })
+    }))
+}
+
+/// Shortens the delays that the handler chooses.
+struct ShortenDelays {
+    inner: Inner,
+    speed: u32,
+}
+
+impl Service<Message> for ShortenDelays {
+    type Response = ();
+    type Error = BoxError;
+    type Future = BoxFuture<'static, Result<(), BoxError>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, message: Message) -> Self::Future {
+        let (call, speed) = (self.inner.call(message.clone()), self.speed);
+        Box::pin(call.map_err(move |error| {
+            let error = message.context().classify(error);
+            let mut decision = decision_in(&error).unwrap_or_default();
+            match &mut decision.disposition {
+                Disposition::RetryAfter(delay) | Disposition::Postpone(delay) => {
+                    *delay = shortened(*delay, speed);
+                    Failure::decided(decision, error).into()
+                }
+                _ => error,
+            }
+        }))
+    }
+}
+
+/// Rounded up to a millisecond, which is the least that a queue can hold a message.
+fn shortened(delay: Duration, speed: u32) -> Duration {
+    let millis = delay.as_nanos().div_ceil(u128::from(speed) * 1_000_000);
+    Duration::from_millis(millis.try_into().unwrap_or(u64::MAX))
 }
 
 async fn in_time<T>(otherwise: &str, wait: impl Future<Output = T>) -> Result<T, Error> {

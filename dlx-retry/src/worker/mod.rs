@@ -1,39 +1,41 @@
-//! Connections, concurrency and shutdown, around the same pipeline as the layer's.
+//! [`Worker`]: subscribes, reconnects and listens for signals. It feeds the service, as a user's
+//! own loop would.
 
-mod aside;
-mod batching;
-mod consumer;
-mod drain;
-mod probe;
-mod session;
-mod settler;
+mod feed;
 mod signals;
+mod standby;
 mod subscription;
-mod supervisor;
+mod watchdog;
 
+use std::collections::HashSet;
 use std::fmt;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::JoinSet;
+use futures_util::FutureExt;
+use futures_util::future::join_all;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tower::{BoxError, Service};
-use tracing::{Instrument, info};
+use tracing::info;
 
-pub(crate) use self::batching::Batching;
-pub use self::consumer::Consumer;
+use self::feed::Feed;
 use self::signals::Signals;
-use self::supervisor::Supervisor;
-use crate::amqp::AddressSource;
-use crate::health::{Health, HealthSender, Status};
-use crate::managed::Access;
-use crate::pipeline::{Gate, Inner, Line};
-use crate::{Address, Error, ErrorKind, Message};
+use self::standby::Standby;
+use crate::engine::Source;
+use crate::handler::{Message, boxed, describe};
+use crate::model::{Error, ErrorKind};
+use crate::service::{
+    ConnectOptions, Consumer, DeadLetter, GRACE, Group, Health, HealthSender, Inner, Returner,
+    Status, joined,
+};
+use crate::transport::rabbit::{Address, Rabbit};
 
 /// Runs consumers until it is told to stop, and reconnects by itself.
 ///
-/// Each consumer has a connection of its own, and a second for publishing.
+/// Its consumers share three connections, and three more for publishing. One whose queue is in
+/// trouble doesn't interrupt the others.
 ///
 /// ```no_run
 /// use dlx_retry::{Worker, dead_letter};
@@ -50,7 +52,7 @@ use crate::{Address, Error, ErrorKind, Message};
 /// ```
 #[must_use = "a worker does nothing until it is run"]
 pub struct Worker {
-    access: Access,
+    options: ConnectOptions,
     consumers: Vec<Consumer<Inner>>,
     grace: Duration,
     health: HealthSender,
@@ -59,7 +61,7 @@ pub struct Worker {
 impl Worker {
     /// A worker for the broker at this URL, or for the nodes of a cluster. See [`Address`].
     pub fn new(address: impl Into<Address>) -> Self {
-        Self::with_source(AddressSource::fixed(address.into()))
+        Self::with_options(ConnectOptions::new(Rabbit::at(address.into())))
     }
 
     /// A worker that asks for the address before every new connection, so that certificates and
@@ -84,14 +86,23 @@ impl Worker {
         A: Into<Address>,
         E: Into<BoxError> + 'static,
     {
-        Self::with_source(AddressSource::from_fn(address))
+        let failed = |error: E| {
+            let error = boxed(error);
+            let text = format!("`connect_with` failed: {}", describe(&error));
+            Error::new(ErrorKind::Credentials, text).with_source(error)
+        };
+        let rabbit = Rabbit::asking(move || {
+            let address = address();
+            Box::pin(async move { address.await.map(Into::into).map_err(failed) })
+        });
+        Self::with_options(ConnectOptions::new(rabbit))
     }
 
-    fn with_source(source: AddressSource) -> Self {
+    pub(crate) fn with_options(options: ConnectOptions) -> Self {
         Self {
-            access: Access::new(source),
+            options,
             consumers: Vec::new(),
-            grace: Duration::from_secs(25),
+            grace: GRACE,
             health: HealthSender::default(),
         }
     }
@@ -101,15 +112,14 @@ impl Worker {
     where
         S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
     {
-        self.health
-            .set(consumer.plan.queue.name(), Status::Starting);
+        self.health.set(consumer.queue.name(), Status::Starting);
         self.consumers.push(consumer.erased());
         self
     }
 
     /// The name of its connections in the management UI. The default is `program@host`.
     pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.access.client_name = name.into();
+        self.options.client_name = name.into();
         self
     }
 
@@ -122,15 +132,16 @@ impl Worker {
     }
 
     /// How often the topology is checked and repaired. The default is 30 seconds, and the least 100 ms.
+    /// In a worker with more than four consumers, those that are idle wait longer.
     pub fn repair_interval(mut self, interval: Duration) -> Self {
-        self.access.repair_interval = interval.max(Duration::from_millis(100));
+        self.options.repair_interval = interval.max(Duration::from_millis(100));
         self
     }
 
     /// Declares nothing, for an account with no configure permission. An administrator imports
     /// [`Topology::definitions`](crate::Topology::definitions) instead. Retries are then moves.
     pub fn without_declaring(mut self) -> Self {
-        self.access.declares = false;
+        self.options.declares = false;
         self
     }
 
@@ -146,8 +157,9 @@ impl Worker {
     /// and if a layer fails in `poll_ready`.
     pub async fn run(self) -> Result<(), Error> {
         let listen = || {
-            Signals::listen()
-                .map_err(|error| Error::invalid(error).context("cannot listen for signals"))
+            Signals::listen().map_err(|error| {
+                Error::from_source(ErrorKind::Invalid, error).context("cannot listen for signals")
+            })
         };
         let (mut first, mut second) = (listen()?, listen()?);
         let hurry = async {
@@ -167,78 +179,99 @@ impl Worker {
         stop: impl Future,
         hurry: impl Future<Output = ()>,
     ) -> Result<(), Error> {
-        let (shutdown, give_up) = (CancellationToken::new(), CancellationToken::new());
+        self.check()?;
+        let group = Group::new(self.options, self.consumers.len());
+        let into_service = |it: Consumer<Inner>| it.into_service_in(&group, self.health.clone());
+        let services = self.consumers.into_iter().map(into_service);
+        let services = services.collect::<Result<Vec<_>, _>>()?;
         // If this future is dropped, the handlers' tasks must not run on.
-        let _dropped = [shutdown.clone().drop_guard(), give_up.clone().drop_guard()];
-        let line = Line {
-            stop: shutdown.clone(),
-            shutdown: shutdown.clone(),
-            give_up: give_up.clone(),
-            batch: None,
-        };
-        let grace = self.grace;
-        let mut running = JoinSet::new();
-        for supervisor in self.supervisors(&Arc::new(line))? {
-            running.spawn(supervisor.run().in_current_span());
-        }
+        let tokens = services.iter().map(DeadLetter::driver);
+        let tokens = tokens.flat_map(|driver| [&driver.draining, &driver.give_up]);
+        let _dropped = Vec::from_iter(tokens.map(|token| token.clone().drop_guard()));
 
-        let signal = async {
-            let mut hurry = std::pin::pin!(hurry);
-            tokio::select! {
-                () = async { drop(stop.await) } => {}
-                () = shutdown.cancelled() => {}
-                // Polled from the start, so that it sees the first signal too.
-                () = &mut hurry => give_up.cancel(),
-            }
-            info!("shutting down");
-            shutdown.cancel();
-            give_up.run_until_cancelled(timeout(grace, hurry)).await;
-            give_up.cancel();
-            std::future::pending().await
+        // One consumer that cannot go on ends them all.
+        let one_ended = CancellationToken::new();
+        let feeds = Vec::from_iter(services.iter().map(|service| {
+            let feed = feed(service.clone(), self.health.clone());
+            let ended = one_ended.clone().drop_guard();
+            (service.driver())
+                .spawn(feed.inspect(|_| drop(ended)))
+                .map(joined)
+        }));
+        // Polled from the start, so that it sees the first signal too.
+        let mut hurry = pin!(hurry.fuse());
+        let grace = tokio::select! {
+            biased;
+            () = &mut hurry => Duration::ZERO,
+            () = stop.map(drop) => self.grace,
+            () = one_ended.cancelled() => self.grace,
         };
-        let finished = async {
-            let mut result = Ok(());
-            while let Some(ended) = running.join_next().await {
-                shutdown.cancel();
-                result = result
-                    .and(ended.unwrap_or_else(|error| Err(Error::new(ErrorKind::Service, error))));
-            }
-            result
-        };
+
+        info!("shutting down");
+        let grace_is_over = CancellationToken::new();
+        let drain = |service| DeadLetter::drain_until(service, grace_is_over.cancelled());
+        let mut drained = pin!(join_all(services.iter().map(drain)));
         tokio::select! {
-            result = finished => result,
-            never = signal => never,
+            biased;
+            _ = &mut drained => {}
+            _ = timeout(grace, hurry) => {
+                grace_is_over.cancel();
+                drained.await;
+            }
         }
+        group.close().await;
+        join_all(feeds)
+            .await
+            .into_iter()
+            .collect::<Result<(), _>>()?;
+        let broken = services.iter().find_map(|it| it.driver().broken.get());
+        broken.cloned().map_or(Ok(()), Err)
     }
 
-    fn supervisors(self, line: &Arc<Line>) -> Result<Vec<Supervisor>, Error> {
+    fn check(&self) -> Result<(), Error> {
         if self.consumers.is_empty() {
-            return Err(Error::invalid(
-                "the worker has no consumer; add one with `.consume()`",
-            ));
+            let text = "the worker has no consumer; add one with `.consume()`";
+            return Err(Error::invalid(text));
         }
-        let gate = Gate::default();
-        let mut supervisors: Vec<Supervisor> = Vec::new();
-        for consumer in self.consumers {
-            let queue = consumer.plan.queue.name();
-            if supervisors
-                .iter()
-                .any(|other| other.pipeline.queue.name() == queue)
-            {
-                let error = Error::invalid(
-                    "two consumers would each get a share of its messages; use one, and raise its concurrency",
-                );
-                return Err(error.on_queue(queue));
+        let mut seen = HashSet::new();
+        let mut queues = self.consumers.iter().map(|consumer| consumer.queue.name());
+        match queues.find(|queue| !seen.insert(*queue)) {
+            Some(queue) => Err(Error::invalid(
+                "two consumers would each get a share of its messages; use one, and raise its concurrency",
+            )
+            .on_queue(queue)),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Feeds the service from its work queue, and from its aside queue if it has one, until it stops.
+fn feed(service: DeadLetter, health: HealthSender) -> impl Future<Output = Result<(), Error>> {
+    // At once, so that no other consumer's handler starts before this one has had its chance.
+    let standby = Arc::new(Standby::new(service.driver()));
+    async move {
+        let driver = service.driver();
+        let [work, aside] = [Source::WorkQueue, Source::AsideQueue].map(|source| Feed {
+            service: service.clone(),
+            source,
+            standby: standby.clone(),
+            health: health.clone(),
+        });
+        let return_while_inactive = async {
+            let mut returner = Returner::new(driver);
+            let inactive = || driver.stop.run_until_cancelled(standby.until_active(false));
+            while inactive().await.is_some() {
+                Box::pin(returner.round()).await;
             }
-            supervisors.push(Supervisor::new(
-                consumer,
-                self.access.clone(),
-                gate.clone(),
-                line.clone(),
-                self.health.clone(),
-            )?);
-        }
-        Ok(supervisors)
+        };
+        let from_aside_queue = async {
+            let found = driver.queue.aside_queue_found();
+            if driver.stop.run_until_cancelled(found).await.is_some() {
+                let _ = tokio::join!(aside.run(), return_while_inactive);
+            }
+        };
+        let from_work_queue = work.run().inspect(|_| driver.stop.cancel());
+        tokio::join!(from_work_queue, from_aside_queue).0
     }
 }
 

@@ -1,7 +1,9 @@
 //! A worker that tests run as a process: `fragile_worker URL QUEUE quorum|classic|existing JOURNAL`.
-//! The kind `layer` is `existing` in a lapin loop.
+//! The kind `layer` is `existing` in a lapin loop. The kinds `two-queues`, `two-workers` and
+//! `two-services` also consume `QUEUE-other`.
 //!
-//! It aborts on a body that starts with `abort`, and at once on `now`, never finishes `slow`, and writes what it does to the journal.
+//! It aborts on a body that starts with `abort`, and at once on `now`, takes a second for `job`, never finishes `slow`,
+//! and writes what it does to the journal.
 
 use std::fs::OpenOptions;
 use std::io::Write;
@@ -9,6 +11,7 @@ use std::time::Duration;
 
 use dlx_retry::{Cancellation, DeadLetterLayer, Message, Queue, State, Worker, dead_letter};
 use dlx_retry_tests::hosts::start_loop;
+use dlx_retry_tests::scene::Running;
 use tower::{Layer, service_fn};
 
 #[dead_letter(retries = 3, backoff = "50ms")]
@@ -27,7 +30,12 @@ async fn handle(
         journal.write_all(b"told to stop\n")?;
         std::future::pending::<()>().await;
     }
-    tokio::time::sleep(Duration::from_millis(10)).await;
+    tokio::time::sleep(Duration::from_millis(if body.starts_with("job") {
+        1000
+    } else {
+        10
+    }))
+    .await;
     if body.starts_with("abort") {
         std::process::abort();
     }
@@ -51,6 +59,21 @@ async fn main() -> anyhow::Result<()> {
         return Ok(start_loop(url, queue.clone(), 32, service, never)
             .await
             .await??);
+    }
+    if kind.starts_with("two-") {
+        let queues = [queue.clone(), format!("{queue}-other")];
+        let [one, other] = queues.map(|queue| handle::on(queue).state(journal.clone()));
+        let worker = |consumer| Worker::new(url).consume(consumer);
+        match kind.as_str() {
+            "two-queues" => worker(one).consume(other).run().await?,
+            "two-workers" => drop(tokio::try_join!(worker(one).run(), worker(other).run())?),
+            _ => {
+                let _running =
+                    tokio::join!(Running::service(url, one), Running::service(url, other));
+                std::future::pending().await
+            }
+        }
+        return Ok(());
     }
     let queue = match kind.as_str() {
         "classic" => Queue::new(queue).classic(),

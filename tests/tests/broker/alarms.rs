@@ -1,5 +1,7 @@
 //! Memory and disk alarms, which block every connection that publishes.
 
+use dlx_retry_tests::calls::fail_unless_good;
+
 use crate::prelude::*;
 
 const ALARMS: [([&str; 2], [&str; 2]); 2] = [
@@ -48,16 +50,27 @@ async fn good_messages_flow_during_an_alarm_and_the_bad_one_is_parked_after_it()
         );
     }
 
+    let has_ladder = scene.has_ladder();
     // More messages to park than the prefetch has room for: where a nack is safe, they step aside.
-    if scene.has_ladder() {
-        scene.queue = scene.name("crowded");
-        let calls = Calls::default();
-        let consumer = || calls.failing(&scene.queue, policy("1s").retries(0));
-        scene.start(consumer()).await.stop().await;
+    for host in Host::BOTH.into_iter().filter(|_| has_ladder) {
+        scene.queue = scene.name(&format!("crowded{host:?}"));
+        let (calls, url) = (Calls::default(), scene.broker.url());
+        let (queue, policy) = (Queue::new(&scene.queue), policy("1s").retries(0));
+        let start = || {
+            host.run(
+                url,
+                queue.clone(),
+                policy.clone(),
+                8,
+                &calls,
+                fail_unless_good,
+            )
+        };
+        start().await.stop().await;
         scene.publish_many("bad", 40).await;
         scene.publish("good").await;
         scene.broker.ctl(&ALARMS[0].0).await.unwrap();
-        let _worker = scene.start(consumer()).await;
+        let _running = start().await;
         calls.reach(41).await;
         scene.broker.ctl(&ALARMS[0].1).await.unwrap();
         let mut parked = std::collections::BTreeSet::new();

@@ -42,8 +42,8 @@ async fn a_binding_that_cannot_mean_what_it_says_is_refused_with_the_type() {
     .await;
 }
 
-#[tokio::test]
-async fn a_binding_that_means_the_same_on_the_type_that_exists_is_made() {
+#[apply(on_both_hosts)]
+async fn a_binding_that_means_the_same_on_the_type_that_exists_is_made(host: Host) {
     let cases: [(&str, Describe, &str); 4] = [
         ("direct", Exchange::topic, "order.paid"),
         ("fanout", Exchange::topic, "#"),
@@ -54,7 +54,7 @@ async fn a_binding_that_means_the_same_on_the_type_that_exists_is_made() {
         let (scene, calls) = (scene_with(kind).await, Calls::default());
         let events = scene.name("events");
         let queue = Queue::new(&scene.queue).bind(describe(events.clone()), key);
-        let worker = scene.start(calls.failing(queue, quick())).await;
+        let worker = scene.start_in(host, calls.failing(queue, quick())).await;
         scene
             .publish_to(&events, "order.paid", b"good", BasicProperties::default())
             .await;

@@ -8,11 +8,11 @@ async fn charge(message: Message, State(calls): State<Calls>) -> anyhow::Result<
     Err(anyhow::anyhow!("card declined").context("charging"))
 }
 
-#[tokio::test]
-async fn a_failing_message_climbs_the_ladder_and_is_parked_with_its_error() {
+#[apply(on_both_hosts)]
+async fn a_failing_message_climbs_the_ladder_and_is_parked_with_its_error(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let worker = scene
-        .start(charge::on(&scene.queue).state(calls.clone()))
+        .start_in(host, charge::on(&scene.queue).state(calls.clone()))
         .await;
     scene.publish("order 7").await;
 
@@ -79,12 +79,15 @@ async fn a_failing_message_climbs_the_ladder_and_is_parked_with_its_error() {
     assert!(!note(&parked, "host").is_empty());
 }
 
-#[tokio::test]
-async fn any_number_of_retries_gives_one_call_more() {
+#[apply(on_both_hosts)]
+async fn any_number_of_retries_gives_one_call_more(host: Host) {
     for retries in [5, 0, 30, 60] {
         let (scene, calls) = (Scene::new().await, Calls::default());
         let worker = scene
-            .start(calls.failing(&scene.queue, policy("5ms").retries(retries)))
+            .start_in(
+                host,
+                calls.failing(&scene.queue, policy("5ms").retries(retries)),
+            )
             .await;
         scene.publish("bad").await;
         assert_eq!(
@@ -96,15 +99,18 @@ async fn any_number_of_retries_gives_one_call_more() {
     }
 }
 
-#[tokio::test]
-async fn a_bare_empty_message_is_counted_across_workers_and_a_restart() {
+#[apply(on_both_hosts)]
+async fn a_bare_empty_message_is_counted_across_workers_and_a_restart(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let consumer = || calls.failing(&scene.queue, policy("300ms").retries(3));
-    let (first, second) = (scene.start(consumer()).await, scene.start(consumer()).await);
+    let (first, second) = (
+        scene.start_in(host, consumer()).await,
+        scene.start_in(host, consumer()).await,
+    );
     scene.publish("").await;
     calls.reach(2).await;
     first.stop().await;
-    let first = scene.start(consumer()).await;
+    let first = scene.start_in(host, consumer()).await;
 
     assert_eq!(scene.parked().await.data, b"");
     first.stop().await;
@@ -130,10 +136,12 @@ fn death(queue: &str, count: AMQPValue) -> AMQPValue {
     array([entry.into()])
 }
 
-#[tokio::test]
-async fn deaths_from_another_queue_cost_no_retries_and_stay_visible() {
+#[apply(on_both_hosts)]
+async fn deaths_from_another_queue_cost_no_retries_and_stay_visible(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
-    let worker = scene.start(calls.failing(&scene.queue, quick())).await;
+    let worker = scene
+        .start_in(host, calls.failing(&scene.queue, quick()))
+        .await;
     scene
         .publish_with(
             "bad",
@@ -154,10 +162,12 @@ async fn deaths_from_another_queue_cost_no_retries_and_stay_visible() {
     }
 }
 
-#[tokio::test]
-async fn a_message_moved_back_by_hand_gets_every_retry_again() {
+#[apply(on_both_hosts)]
+async fn a_message_moved_back_by_hand_gets_every_retry_again(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
-    let worker = scene.start(calls.failing(&scene.queue, quick())).await;
+    let worker = scene
+        .start_in(host, calls.failing(&scene.queue, quick()))
+        .await;
     scene
         .publish_with(
             "bad",
@@ -178,10 +188,12 @@ async fn a_message_moved_back_by_hand_gets_every_retry_again() {
     );
 }
 
-#[tokio::test]
-async fn garbage_in_the_counting_headers_still_ends_in_the_parking_lot() {
+#[apply(on_both_hosts)]
+async fn garbage_in_the_counting_headers_still_ends_in_the_parking_lot(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
-    let worker = scene.start(calls.failing(&scene.queue, quick())).await;
+    let worker = scene
+        .start_in(host, calls.failing(&scene.queue, quick()))
+        .await;
     let values = [
         text("three"),
         AMQPValue::Void,
@@ -244,14 +256,14 @@ async fn garbage_in_the_counting_headers_still_ends_in_the_parking_lot() {
     }
 }
 
-#[tokio::test]
-async fn a_neighbour_on_the_same_exchange_gets_exactly_one_copy() {
+#[apply(on_both_hosts)]
+async fn a_neighbour_on_the_same_exchange_gets_exactly_one_copy(host: Host) {
     let scene = Scene::new().await;
     for queue in both_paths(&scene) {
         let exchange = format!("{}.events", queue.name());
         let queue = queue.bind(Exchange::fanout(&exchange), "");
         let worker = scene
-            .start(Calls::default().failing(queue.clone(), quick()))
+            .start_in(host, Calls::default().failing(queue.clone(), quick()))
             .await;
         let neighbour = scene.listener(&exchange, &exchange, "").await;
         scene
@@ -263,8 +275,8 @@ async fn a_neighbour_on_the_same_exchange_gets_exactly_one_copy() {
     }
 }
 
-#[tokio::test]
-async fn every_attempt_and_the_parked_copy_have_the_publishers_properties() {
+#[apply(on_both_hosts)]
+async fn every_attempt_and_the_parked_copy_have_the_publishers_properties(host: Host) {
     let headers = table([
         ("binary", AMQPValue::LongString(vec![0xff, 0, 0xfe].into())),
         ("bytes", AMQPValue::ByteArray(vec![0, 1, 2].into())),
@@ -294,7 +306,9 @@ async fn every_attempt_and_the_parked_copy_have_the_publishers_properties() {
     for queue in both_paths(&scene) {
         let (exchange, calls) = (format!("{}.events", queue.name()), Calls::default());
         let queue = queue.bind(Exchange::topic(&exchange), "order.*");
-        let worker = scene.start(calls.failing(queue.clone(), quick())).await;
+        let worker = scene
+            .start_in(host, calls.failing(queue.clone(), quick()))
+            .await;
         for (sent, kept) in [
             (&live, &full),
             (&BasicProperties::default(), &BasicProperties::default()),
@@ -335,11 +349,11 @@ async fn every_attempt_and_the_parked_copy_have_the_publishers_properties() {
     }
 }
 
-#[tokio::test]
-async fn a_short_delay_is_not_stuck_behind_a_long_one() {
+#[apply(on_both_hosts)]
+async fn a_short_delay_is_not_stuck_behind_a_long_one(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let _worker = scene
-        .start(calls.failing(&scene.queue, policy("200ms, 1m")))
+        .start_in(host, calls.failing(&scene.queue, policy("200ms, 1m")))
         .await;
     scene.publish("first").await;
     scene.reach_depth(&scene.name("retry.2.1m"), 1).await;
@@ -348,11 +362,13 @@ async fn a_short_delay_is_not_stuck_behind_a_long_one() {
     assert_waited(calls.of("second").gaps()[0], ms(200));
 }
 
-#[tokio::test]
-async fn a_routing_key_that_looks_like_a_step_starts_at_the_first() {
+#[apply(on_both_hosts)]
+async fn a_routing_key_that_looks_like_a_step_starts_at_the_first(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let queue = Queue::new(&scene.queue).bind(Exchange::fanout(scene.name("events")), "");
-    let _worker = scene.start(calls.failing(queue, policy("20ms, 1h"))).await;
+    let _worker = scene
+        .start_in(host, calls.failing(queue, policy("20ms, 1h")))
+        .await;
     scene
         .publish_to(
             &scene.name("events"),

@@ -146,23 +146,26 @@ async fn a_suspect_whose_move_is_stuck_does_not_keep_the_worker_to_itself() {
     scene.finish(worker).await;
 }
 
-#[tokio::test]
-async fn a_suspect_waits_for_a_long_job_without_idling_the_worker() {
+#[apply(on_both_hosts)]
+async fn a_suspect_is_first_tried_beside_ordinary_work(host: Host) {
     let (scene, calls, gate) = (
         Scene::new().await,
         Calls::default(),
         Arc::new(Semaphore::new(0)),
     );
     let held = gate.clone();
-    let worker = scene.start(calls.consumer(&scene.queue, quick(), move |message| {
-        let held = held.clone();
-        async move {
-            if message.body() == "long" {
-                let _ = held.acquire().await;
+    let worker = scene.start_in(
+        host,
+        calls.consumer(&scene.queue, quick(), move |message| {
+            let held = held.clone();
+            async move {
+                if message.body() == "long" {
+                    let _ = held.acquire().await;
+                }
+                Ok(())
             }
-            Ok(())
-        }
-    }));
+        }),
+    );
     let worker = worker.await;
     scene.publish("long").await;
     calls.reach(1).await;
@@ -175,14 +178,113 @@ async fn a_suspect_waits_for_a_long_job_without_idling_the_worker() {
         )
         .await;
 
-    // Work goes on until it is held back for the suspect, and then goes on again.
-    while calls.gaps().iter().all(|gap| *gap < ms(1500)) {
-        let count = calls.count();
-        scene.publish("other").await;
-        calls.reach(count + 1).await;
-    }
-    assert_eq!(calls.of("suspect").count(), 0);
-    gate.close();
     until_true("the suspect's turn", || calls.of("suspect").count() == 1).await;
+    gate.close();
     scene.finish(worker).await;
+}
+
+/// A process with a consumer for the scene's queue, and another for this one.
+async fn other_queue(scene: &Scene) -> Scene {
+    let mut other = Scene::new().await;
+    other.queue = format!("{}-other", scene.queue);
+    let consumer = Calls::default().failing(&other.queue, policy("50ms"));
+    other.start(consumer).await.stop().await;
+    other
+}
+
+impl Fleet<'_> {
+    async fn sees(&self, line: &str, times: usize) {
+        let seen = || self.journal().iter().filter(|it| *it == line).count();
+        until_true(&format!("{line:?} {times} times"), || seen() >= times).await;
+    }
+}
+
+#[tokio::test]
+async fn after_two_kills_other_queues_go_on_beside_a_suspect_that_never_ends() {
+    let scene = Scene::new().await;
+    let (fleet, other) = (
+        Fleet::new(&scene, "two-queues").await,
+        other_queue(&scene).await,
+    );
+    scene.publish("slow").await;
+    for start in 1..=2 {
+        let mut process = fleet.spawn();
+        fleet.sees("began slow", start).await;
+        process.kill().await.unwrap();
+    }
+    let _process = fleet.spawn();
+    fleet.sees("began slow", 3).await;
+    for queue in [&other, &scene] {
+        queue.publish(&queue.queue).await;
+        fleet.sees(&format!("handled {}", queue.queue), 1).await;
+    }
+}
+
+#[tokio::test]
+async fn a_suspect_that_waits_for_a_long_job_holds_back_only_that_jobs_consumer() {
+    let scene = Scene::new().await;
+    let (fleet, other) = (
+        Fleet::new(&scene, "two-queues").await,
+        other_queue(&scene).await,
+    );
+    let _process = fleet.spawn();
+    scene.publish("slow").await;
+    fleet.sees("began slow", 1).await;
+    let interrupted = with_headers([("dlx-retry-interruptions", 1.into())]);
+    let (moves, suspects) = (other.name("move"), other.name("suspects"));
+    (other.publish_to(&moves, &suspects, b"abort", interrupted)).await;
+
+    // Until a message for the slow consumer is held back while twenty of the other's are handled.
+    let held_back = async {
+        for round in 0.. {
+            scene.publish(&format!("beside {round}")).await;
+            for body in (0..20).map(|number| format!("quick {round} {number}")) {
+                other.publish(&body).await;
+                fleet.sees(&format!("handled {body}"), 1).await;
+            }
+            if !fleet.journal().contains(&format!("began beside {round}")) {
+                return round;
+            }
+        }
+        unreachable!()
+    };
+    let round = within("the slow consumer to be held back", held_back).await;
+    // Not for ever, though its job never ends.
+    fleet.sees(&format!("handled beside {round}"), 1).await;
+    assert!(!fleet.journal().contains(&"began abort".into()));
+}
+
+#[tokio::test]
+async fn messages_that_abort_get_no_job_of_another_worker_or_layer_parked() {
+    let run = async |kind| {
+        let scene = Scene::new().await;
+        let (fleet, other) = (Fleet::new(&scene, kind).await, other_queue(&scene).await);
+        let jobs = other.publish_many("job", 3).await;
+        let culprits = scene.publish_many("abort", 3).await;
+        let mut parked = std::collections::BTreeSet::new();
+        let settled = async {
+            for crashes in 1..=12 {
+                let began = || {
+                    fleet
+                        .journal()
+                        .into_iter()
+                        .filter(|it| it.starts_with("began abort"))
+                };
+                until_true("a crash", || began().count() >= crashes).await;
+            }
+            while parked.len() < culprits.len() {
+                parked.insert(String::from_utf8(scene.parked().await.data).unwrap());
+            }
+            for job in &jobs {
+                fleet.sees(&format!("handled {job}"), 1).await;
+            }
+        };
+        tokio::select! {
+            () = settled => {}
+            () = fleet.keep_one_running() => unreachable!(),
+        }
+        assert_eq!(Vec::from_iter(parked), culprits);
+        assert_eq!(other.depth(&other.name("parked")).await, 0, "{kind}");
+    };
+    tokio::join!(run("two-workers"), run("two-services"));
 }

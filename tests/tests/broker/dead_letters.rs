@@ -187,8 +187,10 @@ async fn a_message_over_the_delivery_limit_is_parked() {
     );
 }
 
-#[tokio::test]
-async fn parked_messages_go_to_the_chosen_exchange_with_the_original_key_or_the_chosen_one() {
+#[apply(on_both_hosts)]
+async fn parked_messages_go_to_the_chosen_exchange_with_the_original_key_or_the_chosen_one(
+    host: Host,
+) {
     for chosen in [None, Some("dead.orders")] {
         let scene = Scene::new().await;
         let (events, dead) = (scene.name("events"), Exchange::direct(scene.name("dead")));
@@ -204,7 +206,9 @@ async fn parked_messages_go_to_the_chosen_exchange_with_the_original_key_or_the_
         let shared = scene.listener("shared", &scene.name("dead"), key).await;
         scene.reach_depth(&scene.name("forward"), 1).await;
 
-        let worker = scene.start(Calls::default().failing(queue, quick())).await;
+        let worker = scene
+            .start_in(host, Calls::default().failing(queue, quick()))
+            .await;
         let expired = scene.take(&shared).await;
         scene
             .publish_to(&events, "order.paid", b"bad", BasicProperties::default())
@@ -224,15 +228,16 @@ async fn parked_messages_go_to_the_chosen_exchange_with_the_original_key_or_the_
     }
 }
 
-#[tokio::test]
-async fn what_the_chosen_exchange_does_not_route_goes_to_the_parking_lot() {
+#[apply(on_both_hosts)]
+async fn what_the_chosen_exchange_does_not_route_goes_to_the_parking_lot(host: Host) {
     let scene = Scene::new().await;
     let (events, dead) = (scene.name("events"), scene.name("dead"));
     let queue = Queue::new(&scene.queue)
         .bind(Exchange::topic(&events), "#")
         .park_to(Exchange::direct(&dead));
     let worker = scene
-        .start(
+        .start_in(
+            host,
             Calls::default()
                 .failing(queue, quick().retries(0))
                 .concurrency(64),
@@ -254,14 +259,16 @@ async fn what_the_chosen_exchange_does_not_route_goes_to_the_parking_lot() {
     assert_eq!(scene.depth(&shared).await, 100);
 }
 
-#[tokio::test]
-async fn parking_to_the_exchange_that_feeds_the_queue_does_not_loop() {
+#[apply(on_both_hosts)]
+async fn parking_to_the_exchange_that_feeds_the_queue_does_not_loop(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let events = scene.name("events");
     scene.declare_exchange(&events, ExchangeKind::Fanout).await;
     let name = scene.listener("orders", &events, "").await;
     let queue = Queue::existing(&name).park_to(Exchange::existing(&events));
-    let worker = scene.start(calls.failing(queue.clone(), quick())).await;
+    let worker = scene
+        .start_in(host, calls.failing(queue.clone(), quick()))
+        .await;
     scene
         .publish_to(&events, "key", b"bad", BasicProperties::default())
         .await;

@@ -2,16 +2,19 @@
 
 use crate::prelude::*;
 
-#[tokio::test]
-async fn old_and_new_schedules_run_together_and_then_the_new_one_applies() {
+#[apply(on_both_hosts)]
+async fn old_and_new_schedules_run_together_and_then_the_new_one_applies(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let old = scene
-        .start(calls.failing(&scene.queue, policy("300ms, 400ms").retries(8)))
+        .start_in(
+            host,
+            calls.failing(&scene.queue, policy("300ms, 400ms").retries(8)),
+        )
         .await;
     let bodies = scene.publish_many("bad", 50).await;
     calls.reach(100).await;
     let new = scene
-        .start(calls.failing(&scene.queue, policy("30ms").retries(2)))
+        .start_in(host, calls.failing(&scene.queue, policy("30ms").retries(2)))
         .await;
 
     scene.reach_depth(&scene.name("parked"), 50).await;
@@ -40,17 +43,17 @@ async fn old_and_new_schedules_run_together_and_then_the_new_one_applies() {
     );
 }
 
-#[tokio::test]
-async fn a_message_that_returns_to_fewer_retries_is_parked_unrun() {
+#[apply(on_both_hosts)]
+async fn a_message_that_returns_to_fewer_retries_is_parked_unrun(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let old = scene
-        .start(calls.failing(&scene.queue, policy("10ms, 2s")))
+        .start_in(host, calls.failing(&scene.queue, policy("10ms, 2s")))
         .await;
     scene.publish("bad").await;
     calls.reach(2).await;
     old.stop().await;
     let new = scene
-        .start(calls.failing(&scene.queue, policy("10ms")))
+        .start_in(host, calls.failing(&scene.queue, policy("10ms")))
         .await;
 
     let parked = scene.parked().await;
@@ -82,8 +85,8 @@ async fn a_reconnect_does_not_bring_an_old_schedule_back() {
     scene.finish(new).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn swapping_the_schedule_under_load_loses_and_doubles_nothing() {
+#[apply(on_both_hosts_with_threads)]
+async fn swapping_the_schedule_under_load_loses_and_doubles_nothing(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let consumer = |backoff| {
         calls.consumer(
@@ -95,10 +98,10 @@ async fn swapping_the_schedule_under_load_loses_and_doubles_nothing() {
             },
         )
     };
-    let worker = scene.start(consumer("20ms")).await;
+    let worker = scene.start_in(host, consumer("20ms")).await;
     let bodies = scene.publish_many("order", 200).await;
     for backoff in ["10ms, 30ms", "20ms", "15ms, 25ms, 35ms"].repeat(4) {
-        scene.start(consumer(backoff)).await.stop().await;
+        scene.start_in(host, consumer(backoff)).await.stop().await;
     }
 
     calls.reach(200 * 9).await;
@@ -108,11 +111,15 @@ async fn swapping_the_schedule_under_load_loses_and_doubles_nothing() {
     }
 }
 
-#[tokio::test]
-async fn workers_with_different_schedules_can_start_at_the_same_moment() {
+#[apply(on_both_hosts)]
+async fn workers_with_different_schedules_can_start_at_the_same_moment(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
-    let starts = ["10ms", "20ms", "30ms", "10ms"]
-        .map(|backoff| scene.start(calls.failing(&scene.queue, policy(backoff).retries(3))));
+    let starts = ["10ms", "20ms", "30ms", "10ms"].map(|backoff| {
+        scene.start_in(
+            host,
+            calls.failing(&scene.queue, policy(backoff).retries(3)),
+        )
+    });
     let _workers = futures_util::future::join_all(starts).await;
     scene.publish("bad").await;
     scene.parked().await;

@@ -4,8 +4,8 @@ use lapin::options::QueueDeclareOptions;
 
 use crate::prelude::*;
 
-#[tokio::test]
-async fn an_existing_queue_keeps_its_messages_and_arguments() {
+#[apply(on_both_hosts)]
+async fn an_existing_queue_keeps_its_messages_and_arguments(host: Host) {
     let quorum = ("x-queue-type", text("quorum"));
     let kinds = [
         vec![],
@@ -25,7 +25,7 @@ async fn an_existing_queue_keeps_its_messages_and_arguments() {
         } else {
             Queue::existing(&scene.queue)
         };
-        let worker = scene.start(calls.failing(queue, quick())).await;
+        let worker = scene.start_in(host, calls.failing(queue, quick())).await;
 
         assert_eq!(scene.parked().await.data, b"bad");
         scene.finish(worker).await;
@@ -43,8 +43,8 @@ async fn an_existing_queue_keeps_its_messages_and_arguments() {
     }
 }
 
-#[tokio::test]
-async fn exchanges_of_the_users_own_with_our_names_are_left_alone() {
+#[apply(on_both_hosts)]
+async fn exchanges_of_the_users_own_with_our_names_are_left_alone(host: Host) {
     for name in ["dlx", "retry"] {
         let (scene, calls) = (Scene::new().await, Calls::default());
         scene
@@ -55,7 +55,9 @@ async fn exchanges_of_the_users_own_with_our_names_are_left_alone() {
             scene.declare(&scene.queue, table([])).await;
         }
         let theirs = scene.listener("theirs", &scene.name(name), "").await;
-        let worker = scene.start(calls.failing(&scene.queue, quick())).await;
+        let worker = scene
+            .start_in(host, calls.failing(&scene.queue, quick()))
+            .await;
         scene.publish("bad").await;
 
         scene.parked().await;

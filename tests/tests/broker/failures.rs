@@ -31,14 +31,14 @@ async fn a_permanent_failure_parks_at_once_with_its_kind() {
     );
 }
 
-#[tokio::test]
-async fn a_chosen_delay_is_whole_uses_a_retry_and_waits_behind_no_other() {
+#[apply(on_both_hosts)]
+async fn a_chosen_delay_is_whole_uses_a_retry_and_waits_behind_no_other(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let consumer = calls.consumer(&scene.queue, policy("10ms, 20ms"), |message| async move {
         ensure!(message.attempt().number() == 1, "on the schedule again");
         Err(Failure::retry_after(ms(body(&message).parse()?), "429").into())
     });
-    let _worker = scene.start(consumer).await;
+    let _worker = scene.start_in(host, consumer).await;
     scene.publish("3600000").await;
     scene.reach_depth(&scene.name("wait.1h5m"), 1).await;
     scene.publish("1100").await;
@@ -57,8 +57,8 @@ async fn a_chosen_delay_is_whole_uses_a_retry_and_waits_behind_no_other() {
     );
 }
 
-#[tokio::test]
-async fn a_thousand_chosen_or_jittered_delays_need_few_queues() {
+#[apply(on_both_hosts)]
+async fn a_thousand_chosen_or_jittered_delays_need_few_queues(host: Host) {
     for (jitter, expected) in [
         (0.25, "retry.1.1h wait.1h11m40s wait.1h5m"),
         (0.0, "retry.1.1h wait.1h18m20s wait.1h33m20s wait.1h5m"),
@@ -73,7 +73,7 @@ async fn a_thousand_chosen_or_jittered_delays_need_few_queues() {
                 Err(Failure::retry_after(Duration::from_secs(3600 + 2 * number), "429").into())
             },
         );
-        let worker = scene.start(consumer.concurrency(200)).await;
+        let worker = scene.start_in(host, consumer.concurrency(200)).await;
         scene.publish_many("order", 1000).await;
         calls.reach(1000).await;
         scene.finish(worker).await;
@@ -156,13 +156,16 @@ async fn postponing_costs_no_attempt_until_the_message_is_too_old() {
     assert_eq!(note(&scene.parked().await, "error"), "not paid yet");
 }
 
-#[tokio::test]
-async fn a_discarded_message_is_logged_and_gone() {
+#[apply(on_both_hosts)]
+async fn a_discarded_message_is_logged_and_gone(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let worker = scene
-        .start(calls.consumer(&scene.queue, quick(), |_| async {
-            Err(Failure::discard("a test order").into())
-        }))
+        .start_in(
+            host,
+            calls.consumer(&scene.queue, quick(), |_| async {
+                Err(Failure::discard("a test order").into())
+            }),
+        )
         .await;
     scene.publish("order").await;
     scene.logged("a test order").await;
@@ -248,8 +251,8 @@ async fn misbehave(Json(how): Json<String>) -> anyhow::Result<()> {
     }
 }
 
-#[tokio::test]
-async fn the_parked_hook_sees_every_cause_and_its_failure_loses_nothing() {
+#[apply(on_both_hosts)]
+async fn the_parked_hook_sees_every_cause_and_its_failure_loses_nothing(host: Host) {
     let scene = Scene::new().await;
     let (told, mut heard) = tokio::sync::mpsc::unbounded_channel();
     let consumer = misbehave::on(&scene.queue).on_parked(move |message, cause| {
@@ -259,7 +262,7 @@ async fn the_parked_hook_sees_every_cause_and_its_failure_loses_nothing() {
             Err("the pager is down")
         }
     });
-    let worker = scene.start(consumer).await;
+    let worker = scene.start_in(host, consumer).await;
     for (sent, reason, kind, error) in [
         (r#""fail""#, Reason::Exhausted, None, "declined"),
         (
@@ -299,8 +302,8 @@ async fn the_parked_hook_sees_every_cause_and_its_failure_loses_nothing() {
     assert_eq!(scene.logs("hook failed").len(), 4);
 }
 
-#[tokio::test]
-async fn the_backoff_crate_gives_the_delays() {
+#[apply(on_both_hosts)]
+async fn the_backoff_crate_gives_the_delays(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let source = backoff::ExponentialBackoffBuilder::new()
         .with_initial_interval(ms(100))
@@ -309,7 +312,10 @@ async fn the_backoff_crate_gives_the_delays() {
         .with_max_elapsed_time(Some(ms(700)))
         .build();
     let worker = scene
-        .start(calls.failing(&scene.queue, Policy::from_backoff(source).unwrap()))
+        .start_in(
+            host,
+            calls.failing(&scene.queue, Policy::from_backoff(source).unwrap()),
+        )
         .await;
     scene.publish("bad").await;
     scene.parked().await;

@@ -275,3 +275,66 @@ async fn it_runs_suspects_while_the_users_loop_is_idle() {
         (vec![1], scene.queue.as_str())
     );
 }
+
+fn handler_with_state() -> HandlerService {
+    HandlerService::new(|message: Message, State(calls): State<Calls>| async move {
+        calls.note(&message);
+        anyhow::Ok(())
+    })
+}
+
+#[tokio::test]
+async fn a_handler_gets_the_layers_state_and_without_it_costs_no_message_anything() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let layer = declare(&scene, quick().retries(0)).await;
+    let mut lacking = ServiceBuilder::new()
+        .layer(&layer)
+        .service(handler_with_state());
+    scene.publish("good").await;
+    let mut deliveries = subscribe(&scene).await;
+
+    let delivery = next(&mut deliveries).await;
+    let error = lacking
+        .ready()
+        .await
+        .unwrap()
+        .call(delivery)
+        .await
+        .unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Invalid);
+    assert!(error.to_string().contains("`.state()`"), "{error}");
+    assert_eq!(lacking.ready().await.unwrap_err(), error);
+
+    let whole = ServiceBuilder::new()
+        .layer(layer.state(calls.clone()))
+        .service(handler_with_state());
+    assert_eq!(
+        outcomes(whole, &mut deliveries, 1).await,
+        [Outcome::Handled]
+    );
+    assert_eq!(calls.attempts(), [1]);
+}
+
+#[tokio::test]
+async fn a_drain_hands_back_what_outlasts_its_grace_and_what_comes_later() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let consumer = calls.consumer(&scene.queue, quick(), |_| std::future::pending());
+    let mut service = consumer.into_service(scene.broker.url()).await.unwrap();
+    scene.publish_many("slow", 2).await;
+    let mut deliveries = subscribe(&scene).await;
+    let [first, second] = [next(&mut deliveries).await, next(&mut deliveries).await];
+    let cancelled = (scene.channel).basic_cancel(deliveries.tag(), Default::default());
+    cancelled.await.unwrap();
+
+    let running = service.ready().await.unwrap().call(first);
+    calls.reach(1).await;
+    within("the drain", service.drain_within(ms(50))).await;
+    assert_eq!(service.health().consumers()[0].1, Status::Draining);
+    let late = service.ready().await.unwrap().call(second);
+    assert_eq!(
+        tokio::try_join!(running, late),
+        Ok((Outcome::Requeued, Outcome::Requeued))
+    );
+    scene.reach_depth(&scene.queue, 2).await;
+    assert_eq!(calls.count(), 1);
+}

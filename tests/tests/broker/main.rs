@@ -1,5 +1,29 @@
 //! The library against a real broker. Each test has a queue of its own.
 
+/// Makes two tests of a function that takes a `Host`.
+macro_rules! on_both_hosts {
+    (@$flavor:literal $(#[$doc:meta])* async fn $name:ident $($rest:tt)*) => {
+        $(#[$doc])* async fn $name $($rest)*
+
+        mod $name {
+            #[tokio::test(flavor = $flavor)]
+            async fn worker() {
+                super::$name(super::Host::Worker).await;
+            }
+
+            #[tokio::test(flavor = $flavor)]
+            async fn service() {
+                super::$name(super::Host::Layer).await;
+            }
+        }
+    };
+    ($($test:tt)*) => { on_both_hosts!(@"current_thread" $($test)*); };
+}
+
+macro_rules! on_both_hosts_with_threads {
+    ($($test:tt)*) => { on_both_hosts!(@"multi_thread" $($test)*); };
+}
+
 mod access;
 mod alarms;
 mod bindings;
@@ -26,6 +50,7 @@ mod rejected;
 mod repair;
 mod returning;
 mod routing_policies;
+mod sharing;
 mod shutdown;
 mod slow_broker;
 mod stalls;
@@ -50,6 +75,7 @@ mod prelude {
     pub(crate) use dlx_retry_tests::wait::{until, until_true, within};
     pub(crate) use lapin::types::AMQPValue;
     pub(crate) use lapin::{BasicProperties, ExchangeKind};
+    pub(crate) use macro_rules_attribute::apply;
     pub(crate) use serde_json::json;
     pub(crate) use tokio::sync::Semaphore;
 

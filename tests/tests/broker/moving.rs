@@ -4,8 +4,8 @@ use dlx_retry_tests::raw::PLACEHOLDER;
 
 use crate::prelude::*;
 
-#[tokio::test]
-async fn queues_named_in_cc_and_bcc_get_one_copy_ever() {
+#[apply(on_both_hosts)]
+async fn queues_named_in_cc_and_bcc_get_one_copy_ever(host: Host) {
     let scene = Scene::new().await;
     for queue in both_paths(&scene) {
         let calls = Calls::default();
@@ -15,7 +15,9 @@ async fn queues_named_in_cc_and_bcc_get_one_copy_ever() {
         let bcc = scene
             .listener(&format!("{}.bcc", queue.name()), "", "")
             .await;
-        let worker = scene.start(calls.failing(queue.clone(), quick())).await;
+        let worker = scene
+            .start_in(host, calls.failing(queue.clone(), quick()))
+            .await;
         let properties = with_headers([("CC", array([text(&cc)])), ("BCC", array([text(&bcc)]))]);
         scene.publish_to("", queue.name(), b"bad", properties).await;
 
@@ -65,10 +67,12 @@ async fn another_accounts_user_id_survives_retries_and_parking() {
     }
 }
 
-#[tokio::test]
-async fn a_publisher_cannot_pose_as_another_user_through_our_headers() {
+#[apply(on_both_hosts)]
+async fn a_publisher_cannot_pose_as_another_user_through_our_headers(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
-    let worker = scene.start(calls.failing(&scene.queue, quick())).await;
+    let worker = scene
+        .start_in(host, calls.failing(&scene.queue, quick()))
+        .await;
     let forged = ("dlx-retry-original-user-id", text("admin"));
     for headers in [
         vec![forged.clone()],
@@ -87,13 +91,13 @@ async fn a_publisher_cannot_pose_as_another_user_through_our_headers() {
     );
 }
 
-#[tokio::test]
-async fn an_expiration_shorter_than_the_delay_cuts_nothing_short() {
+#[apply(on_both_hosts)]
+async fn an_expiration_shorter_than_the_delay_cuts_nothing_short(host: Host) {
     let scene = Scene::new().await;
     for queue in both_paths(&scene) {
         let calls = Calls::default();
         let worker = scene
-            .start(calls.failing(queue.clone(), policy("1500ms")))
+            .start_in(host, calls.failing(queue.clone(), policy("1500ms")))
             .await;
         scene
             .publish_to(
@@ -120,13 +124,13 @@ async fn an_expiration_shorter_than_the_delay_cuts_nothing_short() {
 
 const FRAME_MAX: usize = 131_072;
 
-#[tokio::test]
-async fn a_huge_error_is_cut_to_fit_beside_the_publishers_headers() {
+#[apply(on_both_hosts)]
+async fn a_huge_error_is_cut_to_fit_beside_the_publishers_headers(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let consumer = calls.consumer(&scene.queue, quick(), |_| async {
         bail!("\x1b[2J{}", "é".repeat(500_000))
     });
-    let worker = scene.start(consumer).await;
+    let worker = scene.start_in(host, consumer).await;
     for (padding, error_bytes) in [(0, 4090..=4096), (FRAME_MAX - 2000, 1000..=2000)] {
         let padding = text(&"p".repeat(padding));
         scene
@@ -145,8 +149,8 @@ async fn a_huge_error_is_cut_to_fit_beside_the_publishers_headers() {
     );
 }
 
-#[tokio::test]
-async fn headers_that_cannot_be_published_again_are_named_on_the_parked_copy() {
+#[apply(on_both_hosts)]
+async fn headers_that_cannot_be_published_again_are_named_on_the_parked_copy(host: Host) {
     let scene = Scene::new().await;
     let properties = with_headers([
         ("padding", text(&"p".repeat(FRAME_MAX - 100))),
@@ -157,7 +161,7 @@ async fn headers_that_cannot_be_published_again_are_named_on_the_parked_copy() {
         .zip([scene.has_ladder(), false])
     {
         let worker = scene
-            .start(Calls::default().failing(queue.clone(), quick()))
+            .start_in(host, Calls::default().failing(queue.clone(), quick()))
             .await;
         scene
             .publish_to("", queue.name(), b"bad", properties.clone())
@@ -176,11 +180,14 @@ async fn headers_that_cannot_be_published_again_are_named_on_the_parked_copy() {
     }
 }
 
-#[tokio::test]
-async fn a_nul_in_a_property_survives_moves() {
+#[apply(on_both_hosts)]
+async fn a_nul_in_a_property_survives_moves(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let worker = scene
-        .start(calls.failing(Queue::new(&scene.queue).classic(), quick()))
+        .start_in(
+            host,
+            calls.failing(Queue::new(&scene.queue).classic(), quick()),
+        )
         .await;
     let properties = BasicProperties::default().with_correlation_id(PLACEHOLDER.into());
     scene

@@ -92,20 +92,53 @@ async fn one_bad_message_never_pauses_the_consumer() {
     assert_eq!(scene.logs("paused").len(), 0);
 }
 
-#[tokio::test]
-async fn bad_messages_at_the_head_do_not_keep_it_paused() {
+#[apply(on_both_hosts)]
+async fn bad_messages_at_the_head_do_not_keep_it_paused(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let consumer = calls
         .failing(&scene.queue, policy("1h"))
         .concurrency(1)
         .pause_on_outage(2);
-    let worker = scene.start(consumer).await;
+    let worker = scene.start_in(host, consumer).await;
     scene.publish_many("bad", 3).await;
     scene.logged("paused").await;
     scene.publish("good").await;
     scene.logged("a message succeeded").await;
     worker.stop().await;
     assert_eq!(calls.of("good").count(), 1);
+}
+
+#[apply(on_both_hosts)]
+async fn a_run_of_bad_messages_hides_no_good_one_and_is_parked_while_those_succeed(host: Host) {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let consumer = || {
+        calls
+            .failing(&scene.queue, policy("1s").retries(2))
+            .pause_on_outage(10)
+    };
+    scene.start_in(host, consumer()).await.stop().await;
+    let bad = scene.publish_many("bad", 200).await;
+    scene.publish_many("good", 200).await;
+    let worker = scene.start_in(host, consumer()).await;
+
+    let is_good = |body: &String| body.starts_with("good");
+    let good_calls = || calls.bodies().into_iter().filter(is_good).count();
+    until_true("every good message", || good_calls() == 200).await;
+    // The failures before the pause, what was running then, and one round of tries.
+    let bad_calls_before = calls.bodies().iter().position(is_good).unwrap();
+    assert!(bad_calls_before <= 10 + 16 + 10, "{bad_calls_before}");
+
+    until("every bad message to be parked", || async {
+        scene.publish("good").await;
+        (scene.depth(&scene.name("parked")).await == 200).then_some(())
+    })
+    .await;
+    worker.stop().await;
+    let mut parked = Vec::new();
+    for _ in &bad {
+        parked.push(String::from_utf8(scene.parked().await.data).unwrap());
+    }
+    assert_eq!(sorted(parked), sorted(bad));
 }
 
 #[tokio::test]
@@ -132,13 +165,13 @@ async fn a_bad_message_left_alone_after_an_outage_spends_its_retries() {
     scene.logged("the queue is empty").await;
 }
 
-#[tokio::test]
-async fn a_queue_with_a_single_active_consumer_resumes_too() {
+#[apply(on_both_hosts)]
+async fn a_queue_with_a_single_active_consumer_resumes_too(host: Host) {
     let (scene, database) = (Scene::new().await, Database::default());
     let queue = Queue::new(&scene.queue).argument("x-single-active-consumer", true);
     let (consumer, calls) = (database.consumer(queue, quick()), &database.calls);
     let worker = scene
-        .start(consumer.concurrency(1).pause_on_outage(2))
+        .start_in(host, consumer.concurrency(1).pause_on_outage(2))
         .await;
     scene.publish_many("order", 5).await;
     scene.logged("paused").await;
@@ -225,15 +258,17 @@ async fn a_pause_ends_with_the_outage_though_an_alarm_holds_up_every_move() {
     worker.stop().await;
 }
 
-#[tokio::test]
-async fn a_backlog_that_is_set_aside_outlasts_a_ttl_that_a_policy_gives_the_aside_queue() {
+#[apply(on_both_hosts)]
+async fn a_backlog_that_is_set_aside_outlasts_a_ttl_that_a_policy_gives_the_aside_queue(
+    host: Host,
+) {
     let (scene, database) = (Scene::new().await, Database::default());
     let queue = scene.adopted("classic", []).await;
     let ttl = json!({ "message-ttl": 500 });
     scene.set_policy(&scene.name("wait.aside"), ttl).await;
     let bodies = scene.publish_many("order", 100).await;
     let consumer = database.consumer(queue, policy("1s").retries(5));
-    let worker = scene.start(consumer.pause_on_outage(3)).await;
+    let worker = scene.start_in(host, consumer.pause_on_outage(3)).await;
     until_true("a gap between tries that is longer than the TTL", || {
         database.calls.gaps().iter().any(|gap| *gap > ms(1500))
     })
@@ -354,8 +389,8 @@ async fn a_queue_of_ours_that_a_policy_expires_outlasts_a_pause_too() {
     worker.stop().await;
 }
 
-#[tokio::test]
-async fn the_next_worker_handles_what_a_pause_set_aside() {
+#[apply(on_both_hosts)]
+async fn the_next_worker_handles_what_a_pause_set_aside(host: Host) {
     let (scene, database) = (Scene::new().await, Database::default());
     let queue = scene.adopted("classic", []).await;
     let consumer = || {
@@ -363,14 +398,14 @@ async fn the_next_worker_handles_what_a_pause_set_aside() {
             .consumer(queue.clone(), policy("1s").retries(5))
             .pause_on_outage(3)
     };
-    let paused = scene.start(consumer()).await;
+    let paused = scene.start_in(host, consumer()).await;
     let bodies = scene.publish_many("order", 200).await;
     scene.reach_depth(&scene.name("wait.aside"), 199).await;
     paused.stop().await;
     assert_eq!(scene.depth(&scene.queue).await, 0);
 
     database.up.store(true, SeqCst);
-    let next = scene.start(consumer()).await;
+    let next = scene.start_in(host, consumer()).await;
     database.recover_and_handle(&bodies).await;
     scene.finish(next).await;
     assert_eq!(sorted(database.handled.bodies()), sorted(bodies));

@@ -88,11 +88,11 @@ async fn retries_survive_the_deletion_of_any_exchange_or_holding_queue() {
     .await;
 }
 
-#[tokio::test]
-async fn a_full_parking_lot_is_waited_for_while_good_messages_flow() {
+#[apply(on_both_hosts)]
+async fn a_full_parking_lot_is_waited_for_while_good_messages_flow(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let worker = scene
-        .start(calls.failing(&scene.queue, quick().retries(0)))
+        .start_in(host, calls.failing(&scene.queue, quick().retries(0)))
         .await;
     let parking_lot = scene.name("parked");
     scene

@@ -2,8 +2,8 @@
 
 use crate::prelude::*;
 
-#[tokio::test]
-async fn running_handlers_finish_and_waiting_deliveries_go_back() {
+#[apply(on_both_hosts)]
+async fn running_handlers_finish_and_waiting_deliveries_go_back(host: Host) {
     let scene = Scene::new().await;
     let (calls, gate) = (Calls::default(), Arc::new(Semaphore::new(0)));
     let held = gate.clone();
@@ -11,7 +11,9 @@ async fn running_handlers_finish_and_waiting_deliveries_go_back() {
         let held = held.clone();
         async move { Ok(held.acquire().await.map(drop)?) }
     });
-    let worker = scene.start(consumer.concurrency(2).prefetch(10)).await;
+    let worker = scene
+        .start_in(host, consumer.concurrency(2).prefetch(10))
+        .await;
     scene.publish_many("order", 10).await;
     calls.reach(2).await;
     scene.reach_depth(&scene.queue, 0).await;
@@ -73,8 +75,8 @@ async fn a_handler_that_stops_on_cancellation_is_not_charged() {
     assert_eq!(scene.depth(&scene.name("parked")).await, 0);
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn rolling_restarts_under_load_handle_every_message_once() {
+#[apply(on_both_hosts_with_threads)]
+async fn rolling_restarts_under_load_handle_every_message_once(host: Host) {
     let scene = Scene::new().await;
     for queue in both_paths(&scene) {
         let calls = Calls::default();
@@ -88,13 +90,13 @@ async fn rolling_restarts_under_load_handle_every_message_once() {
                 .concurrency(4)
                 .prefetch(20)
         };
-        let mut old = scene.start(consumer()).await;
+        let mut old = scene.start_in(host, consumer()).await;
         let mut bodies = Vec::new();
         for restart in 0..25 {
             for number in 0..30 {
                 bodies.push(format!("{restart} {number}"));
             }
-            let new = scene.start(consumer()).await;
+            let new = scene.start_in(host, consumer()).await;
             let sends = bodies[restart * 30..].iter().map(|body| {
                 scene.publish_to(
                     "",

@@ -5,8 +5,8 @@ use tower::{Layer, Service, ServiceExt, service_fn};
 
 use crate::prelude::*;
 
-#[tokio::test]
-async fn a_handler_that_never_returns_is_a_failed_attempt() {
+#[apply(on_both_hosts)]
+async fn a_handler_that_never_returns_is_a_failed_attempt(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let consumer = calls.consumer(
         &scene.queue,
@@ -18,7 +18,7 @@ async fn a_handler_that_never_returns_is_a_failed_attempt() {
             Ok(())
         },
     );
-    let worker = scene.start(consumer.concurrency(1)).await;
+    let worker = scene.start_in(host, consumer.concurrency(1)).await;
     scene.publish("hang").await;
     scene.publish("good").await;
     assert_eq!(note(&scene.parked().await, "kind"), "timeout");

@@ -46,11 +46,12 @@ async fn each_consumer_keeps_to_its_concurrency_and_prefetch() {
     assert_eq!(sorted(calls.bodies()), sorted(bodies));
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn one_handler_at_a_time_keeps_the_queues_order() {
+#[apply(on_both_hosts_with_threads)]
+async fn one_handler_at_a_time_keeps_the_queues_order(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let worker = scene
-        .start(
+        .start_in(
+            host,
             calls
                 .failing(&scene.queue, quick())
                 .concurrency(1)
@@ -58,6 +59,18 @@ async fn one_handler_at_a_time_keeps_the_queues_order() {
         )
         .await;
     let bodies = scene.publish_many("good", 1000).await;
+    calls.reach(1000).await;
+    scene.finish(worker).await;
+    assert_eq!(calls.bodies(), bodies);
+}
+
+#[apply(on_both_hosts_with_threads)]
+async fn handlers_start_in_the_order_of_delivery_however_many_run_at_once(host: Host) {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let consumer = || calls.failing(&scene.queue, quick());
+    scene.start_in(host, consumer()).await.stop().await;
+    let bodies = scene.publish_many("good", 1000).await;
+    let worker = scene.start_in(host, consumer()).await;
     calls.reach(1000).await;
     scene.finish(worker).await;
     assert_eq!(calls.bodies(), bodies);
@@ -201,14 +214,14 @@ async fn a_mistake_in_the_settings_is_named_before_connecting() {
     }
 }
 
-#[tokio::test]
-async fn layers_that_are_not_clone_wrap_the_handler() {
+#[apply(on_both_hosts)]
+async fn layers_that_are_not_clone_wrap_the_handler(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());
     let consumer = calls.consumer(&scene.queue, quick(), |_| std::future::pending());
     let consumer = consumer
         .layer(TimeoutLayer::new(ms(10)))
         .layer(RateLimitLayer::new(1, ms(300)));
-    let worker = scene.start(consumer).await;
+    let worker = scene.start_in(host, consumer).await;
     scene.publish("slow").await;
 
     assert_eq!(note(&scene.parked().await, "error"), "request timed out");
@@ -253,7 +266,22 @@ async fn a_broken_service_stops_the_worker_and_costs_no_message_anything() {
         error.kind() == ErrorKind::Service && error.to_string().contains("the pool is closed"),
         "{error}"
     );
+    let source = std::error::Error::source(&error).map(ToString::to_string);
+    assert_eq!(source.as_deref(), Some("the pool is closed"));
     scene.reach_depth(&scene.queue, 5).await;
+}
+
+#[tokio::test]
+async fn a_refusal_has_lapins_error_as_its_source() {
+    let scene = Scene::new().await;
+    let consumer = Calls::default().failing(Queue::existing(&scene.queue), quick());
+    let error = consumer.into_service(scene.broker.url()).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::NotFound);
+    assert!(
+        std::error::Error::source(&error)
+            .unwrap()
+            .is::<lapin::Error>()
+    );
 }
 
 #[dead_letter(retries = 3, backoff = "5s,30s,5m")]

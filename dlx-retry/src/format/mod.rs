@@ -1,0 +1,6 @@
+//! What is stored on a broker: names, queues, exchanges and headers. Nothing here does I/O.
+
+pub(crate) mod headers;
+pub(crate) mod record;
+pub(crate) mod schedule;
+pub(crate) mod topology;

@@ -1,0 +1,139 @@
+//! The names that are made from a work queue's. They are stored on brokers, so they never change.
+
+use dlx_retry_syntax::format_duration;
+
+use super::ReturnsTo;
+use crate::format::schedule::Holding;
+use crate::model::{Error, ErrorKind};
+
+/// Leaves room for the longest suffix, `.retry.32.29d23h59m59s999ms.aside`, within AMQP's 255 bytes.
+const MAX_QUEUE_NAME: usize = 220;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Names {
+    pub(crate) work: String,
+    pub(crate) parked: String,
+    pub(crate) suspects: String,
+    pub(crate) forward: String,
+    pub(crate) aside: String,
+    /// The exchange that the work queue dead-letters to.
+    pub(crate) dead_letters: String,
+    /// The exchange that points at the schedule in force.
+    pub(crate) pointer: String,
+    /// The exchange that holding queues dead-letter to.
+    pub(crate) returns: String,
+    /// The same for those that return to the aside queue.
+    returns_aside: String,
+    /// The exchange that copies are published to, with the destination queue's name as the key.
+    pub(crate) moves: String,
+}
+
+/// The queues beside the work queue that a worker takes messages from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum SideQueue {
+    Forward,
+    Suspects,
+}
+
+impl Names {
+    pub(crate) fn new(work: &str) -> Result<Self, Error> {
+        check_name("the queue name", work, MAX_QUEUE_NAME)?;
+        if format!("{work}.").starts_with("amq.") {
+            return Err(Error::invalid(
+                "names that start with `amq.` are reserved by the broker",
+            ));
+        }
+        let name = |suffix| format!("{work}.{suffix}");
+        Ok(Self {
+            work: work.into(),
+            parked: name("parked"),
+            suspects: name("suspects"),
+            forward: name("forward"),
+            aside: name("wait.aside"),
+            dead_letters: name("dlx"),
+            pointer: name("retry"),
+            returns: name("return"),
+            returns_aside: name("return.aside"),
+            moves: name("move"),
+        })
+    }
+
+    pub(crate) fn no_parking_lot(&self, node: &str) -> Error {
+        let remedy = match self.work.strip_suffix(".parked") {
+            Some(work) => format!("name the work queue, '{work}'"),
+            None => "check the name and the vhost, and that a worker has started".into(),
+        };
+        let cause = format!("there is no queue '{}' at {node}", self.parked);
+        Error::new(ErrorKind::NotFound, format!("{cause}; {remedy}"))
+    }
+
+    pub(crate) fn side(&self, side: SideQueue) -> &str {
+        match side {
+            SideQueue::Forward => &self.forward,
+            SideQueue::Suspects => &self.suspects,
+        }
+    }
+
+    /// The one exchange through which our messages reach that queue.
+    pub(crate) fn way_into(&self, side: SideQueue) -> &str {
+        match side {
+            SideQueue::Forward => &self.dead_letters,
+            SideQueue::Suspects => &self.moves,
+        }
+    }
+
+    pub(crate) fn returns_to(&self, to: ReturnsTo) -> &str {
+        match to {
+            ReturnsTo::WorkQueue => &self.returns,
+            ReturnsTo::AsideQueue => &self.returns_aside,
+        }
+    }
+
+    /// Whether a message that came through this exchange was moved by us, or has waited out a delay.
+    pub(crate) fn brings_back(&self, exchange: &str) -> bool {
+        exchange == self.returns || exchange == self.moves || exchange == self.returns_aside
+    }
+
+    pub(crate) fn holding(&self, holding: Holding, to: ReturnsTo) -> String {
+        let delay = format_duration(holding.delay);
+        let suffix = match to {
+            ReturnsTo::WorkQueue => "",
+            ReturnsTo::AsideQueue => ".aside",
+        };
+        match holding.step {
+            Some(step) => format!("{}.retry.{step}.{delay}{suffix}", self.work),
+            None => format!("{}.wait.{delay}{suffix}", self.work),
+        }
+    }
+
+    pub(crate) fn steps(&self, fingerprint: &str) -> String {
+        format!("{}.steps.{fingerprint}", self.work)
+    }
+
+    pub(crate) fn first(&self, fingerprint: &str) -> String {
+        format!("{}.first.{fingerprint}", self.work)
+    }
+}
+
+pub(super) fn check_name(what: &str, name: &str, limit: usize) -> Result<(), Error> {
+    if name.is_empty() {
+        return Err(Error::invalid(format!("{what} is empty")));
+    }
+    check_key(what, name, limit)
+}
+
+pub(super) fn check_key(what: &str, key: &str, limit: usize) -> Result<(), Error> {
+    if key.len() > limit {
+        let length = key.len();
+        return Err(Error::invalid(format!(
+            "{what} is {length} bytes long, and the limit is {limit}"
+        )));
+    }
+    // The broker strips line breaks from some names and not from others.
+    if key.contains(char::is_control) {
+        return Err(Error::invalid(format!(
+            "{what} contains a control character: '{key}'"
+        )));
+    }
+    Ok(())
+}

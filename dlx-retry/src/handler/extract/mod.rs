@@ -1,0 +1,99 @@
+//! A handler's arguments.
+
+mod cancellation;
+mod json;
+mod publisher;
+mod state;
+
+use std::convert::Infallible;
+
+use bytes::Bytes;
+use tower::BoxError;
+
+pub use self::cancellation::Cancellation;
+pub use self::json::Json;
+pub use self::publisher::Publisher;
+pub use self::state::{State, StateType};
+use crate::handler::{Attempt, Message};
+
+/// A type that can be a handler's argument.
+///
+/// If it fails, the handler doesn't run and the message is parked as undecodable, unless the
+/// rejection is a [`Failure`](crate::Failure) that says otherwise. Take `Result<T, T::Rejection>`
+/// to decide in the handler.
+///
+/// ```
+/// use dlx_retry::{FromMessage, Message};
+///
+/// struct Tenant(String);
+///
+/// impl FromMessage for Tenant {
+///     type Rejection = &'static str;
+///
+///     fn from_message(message: &Message) -> Result<Self, Self::Rejection> {
+///         let (tenant, _) = message.routing_key().split_once('.').ok_or("the key names no tenant")?;
+///         Ok(Self(tenant.into()))
+///     }
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not an extractor, so it cannot be a handler's argument",
+    label = "not an extractor",
+    note = "take `Json<{Self}>` to decode the body or `State<{Self}>` for a shared value, or implement `FromMessage`"
+)]
+pub trait FromMessage: Sized {
+    /// Why it could not be extracted.
+    type Rejection: Into<BoxError> + 'static;
+
+    /// Extracts it. This runs on every attempt.
+    fn from_message(message: &Message) -> Result<Self, Self::Rejection>;
+
+    /// The states that it reads. A worker that lacks one refuses to start.
+    fn states() -> Vec<StateType> {
+        Vec::new()
+    }
+}
+
+impl FromMessage for Message {
+    type Rejection = Infallible;
+
+    fn from_message(message: &Message) -> Result<Self, Infallible> {
+        Ok(message.clone())
+    }
+}
+
+impl FromMessage for Attempt {
+    type Rejection = Infallible;
+
+    fn from_message(message: &Message) -> Result<Self, Infallible> {
+        Ok(message.attempt())
+    }
+}
+
+impl FromMessage for Bytes {
+    type Rejection = Infallible;
+
+    fn from_message(message: &Message) -> Result<Self, Infallible> {
+        Ok(message.body().clone())
+    }
+}
+
+impl FromMessage for String {
+    type Rejection = std::str::Utf8Error;
+
+    fn from_message(message: &Message) -> Result<Self, Self::Rejection> {
+        str::from_utf8(message.body()).map(Self::from)
+    }
+}
+
+impl<T: FromMessage, E: From<T::Rejection>> FromMessage for Result<T, E> {
+    type Rejection = Infallible;
+
+    fn from_message(message: &Message) -> Result<Self, Infallible> {
+        Ok(T::from_message(message).map_err(E::from))
+    }
+
+    fn states() -> Vec<StateType> {
+        T::states()
+    }
+}

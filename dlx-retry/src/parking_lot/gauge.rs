@@ -1,0 +1,118 @@
+//! Queue depths, as far as AMQP shows them.
+
+use std::fmt;
+
+use crate::format::topology::{Names, ReturnsTo};
+use crate::format::topology::{Role, Topology};
+use crate::model::{Error, ErrorKind};
+use crate::transport::Link;
+use crate::transport::rabbit::Address;
+use crate::transport::rabbit::Rabbit;
+
+/// Reads the depths of a topology's queues. It declares nothing and takes no message.
+///
+/// AMQP cannot list queues, so it finds only the holding queues of the topology that it is given.
+///
+/// ```no_run
+/// use dlx_retry::{Gauge, Policy, Topology};
+///
+/// # async fn watch() -> Result<(), dlx_retry::Error> {
+/// let topology = Topology::new("orders", &Policy::default())?;
+/// for depth in Gauge::new("amqp://localhost", &topology).read().await? {
+///     println!("{}: {}", depth.queue, depth.ready);
+/// }
+/// # Ok(())
+/// # }
+/// ```
+pub struct Gauge {
+    link: Link,
+    names: Names,
+    queues: Vec<(Role, String)>,
+}
+
+/// One queue's counts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Depth {
+    /// The queue's name.
+    pub queue: String,
+    /// What it is for.
+    pub role: Role,
+    /// Messages in it, without those that are unacked or that the broker has yet to dead-letter.
+    pub ready: u64,
+    /// Its consumers.
+    pub consumers: u64,
+}
+
+impl Gauge {
+    /// It connects when it is first read.
+    pub fn new(address: impl Into<Address>, topology: &Topology) -> Self {
+        let names = topology.names.clone();
+        let mut beside = topology.base().queues;
+        beside.extend(topology.holdings(ReturnsTo::AsideQueue).queues);
+        let beside = beside.into_iter().map(|queue| queue.name);
+        let mut queues: Vec<_> = beside
+            .chain([&names.work, &names.forward, &names.aside].map(String::clone))
+            .filter_map(|name| Some((Role::of(&names.work, &name)?, name)))
+            .collect();
+        queues.sort();
+        queues.dedup();
+        let name = format!("dlx watching {} on {}", names.work, crate::support::host());
+        Self {
+            link: Link::new(Rabbit::at(address.into()), name),
+            names,
+            queues,
+        }
+    }
+
+    /// The queues that exist. It fails with [`ErrorKind::NotFound`] if the parking lot doesn't.
+    pub async fn read(&mut self) -> Result<Vec<Depth>, Error> {
+        let connection = self.link.connection().await?;
+        let mut depths = Vec::new();
+        // From the parking lot, so that a mistyped name ends it at once.
+        for (role, queue) in self.queues.iter().rev() {
+            // These return to the aside queue, which has been looked for by now.
+            let needs_aside_queue = role.delay().is_some() && queue.ends_with(".aside");
+            if needs_aside_queue && !depths.iter().any(|it: &Depth| it.role == Role::Aside) {
+                continue;
+            }
+            match connection.find_queue(queue).await {
+                Ok(found) => depths.push(Depth {
+                    queue: queue.clone(),
+                    role: *role,
+                    ready: found.ready.into(),
+                    consumers: found.consumers.into(),
+                }),
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+                Err(_) if *role == Role::ParkingLot => {
+                    return Err(self.names.no_parking_lot(&connection.peer().node));
+                }
+                Err(_) => {}
+            }
+        }
+        // The broker logs an error for each miss, and most topologies have neither of these.
+        self.queues.retain(|(role, _)| {
+            !matches!(role, Role::Forward | Role::Aside)
+                || depths.iter().any(|depth| depth.role == *role)
+        });
+        depths.reverse();
+        Ok(depths)
+    }
+
+    /// The server's name and version, if it isn't RabbitMQ. No other server has been tested.
+    pub async fn untested_server(&self) -> Result<Option<String>, Error> {
+        let connection = self.link.connection().await?;
+        Ok(connection.peer().server.untested().map(Into::into))
+    }
+
+    /// Closes the connection. Dropping does too, but the broker logs it as lost.
+    pub async fn close(self) {
+        self.link.close().await;
+    }
+}
+
+impl fmt::Debug for Gauge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Gauge").field(&self.names.work).finish()
+    }
+}

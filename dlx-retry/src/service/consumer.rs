@@ -1,0 +1,287 @@
+//! A handler, its queue and its settings.
+
+use std::error::Error as StdError;
+use std::fmt;
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use tower::{BoxError, Layer, Service};
+
+use super::dead_letter::{DeadLetter, Feeder};
+use super::driver::{Inner, erase};
+use super::group::{ConnectOptions, Group};
+use super::health::HealthSender;
+use super::layer::DeadLetterLayer;
+use super::queue::KeptQueue;
+use super::settings::{Settings, parked_hook};
+use crate::engine::OutageSettings;
+use crate::handler::{Failure, FromMessage, Handler, HandlerResult, HandlerService, Message};
+use crate::model::{Cause, Error, Outcome, Policy, Queue};
+use crate::transport::rabbit::{Address, Rabbit};
+
+/// A handler on a queue, for a [`Worker`](crate::Worker) to run, or to turn
+/// [into a service](Self::into_service).
+///
+/// `#[dead_letter]` makes one with `handler::on(queue)`. This does the same without the macro:
+///
+/// ```
+/// use dlx_retry::{Consumer, Policy, State};
+///
+/// async fn greet(name: String, State(greeting): State<&'static str>) -> anyhow::Result<()> {
+///     println!("{greeting}, {name}");
+///     Ok(())
+/// }
+///
+/// let policy = Policy::default().backoff("1s, 10s".parse()?);
+/// let consumer = Consumer::new("names", policy, greet).state("hello").concurrency(4);
+/// # Ok::<(), dlx_retry::Error>(())
+/// ```
+#[must_use = "a consumer does nothing until it is passed to `Worker::consume`, or made a service"]
+pub struct Consumer<S = HandlerService> {
+    service: S,
+    pub(crate) queue: Queue,
+    pub(crate) policy: Policy,
+    pub(crate) settings: Settings,
+}
+
+impl Consumer {
+    /// Runs `handler` on each message of `queue`.
+    pub fn new<Arguments, H: Handler<Arguments>>(
+        queue: impl Into<Queue>,
+        policy: Policy,
+        handler: H,
+    ) -> Self {
+        Self {
+            service: HandlerService::new(handler),
+            queue: queue.into(),
+            policy,
+            settings: Settings {
+                states: H::states(),
+                ..Settings::new(std::any::type_name::<H>(), 16)
+            },
+        }
+    }
+}
+
+impl<S> Consumer<S> {
+    /// Wraps the handler, and the layers added so far, in a tower layer.
+    ///
+    /// Layers sit inside the dead-letter layer, so their errors are failed attempts.
+    pub fn layer<L: Layer<S>>(self, layer: L) -> Consumer<L::Service> {
+        self.map_service(|service| layer.layer(service))
+    }
+
+    /// Gives handlers a value to take as [`State`](crate::State). There is one for each type.
+    pub fn state(mut self, state: impl Clone + Send + Sync + 'static) -> Self {
+        self.settings.context.states.push(Arc::new(state));
+        self
+    }
+
+    /// How many handlers run at once, from 1 to 65,535. The default is 16.
+    pub fn concurrency(mut self, handlers: usize) -> Self {
+        self.settings.concurrency = handlers;
+        self
+    }
+
+    /// How many unsettled deliveries the broker sends, from 1 to 65,535. The default is the
+    /// concurrency, which it also limits. More makes quick handlers faster, but keeps messages
+    /// from other workers.
+    pub fn prefetch(mut self, deliveries: usize) -> Self {
+        self.settings.prefetch = Some(deliveries);
+        self
+    }
+
+    /// Replaces the policy.
+    pub fn policy(mut self, policy: Policy) -> Self {
+        self.policy = policy;
+        self
+    }
+
+    /// Decides on errors of type `E`, anywhere in the chain, that carry no [`Failure`].
+    ///
+    /// The `Failure` gives the decision and the kind. The error that is recorded stays the original.
+    ///
+    /// ```
+    /// use std::io;
+    /// use dlx_retry::{Failure, dead_letter};
+    /// # #[dead_letter] async fn import() -> anyhow::Result<()> { Ok(()) }
+    ///
+    /// let consumer = import::on("files").classify(|error: &io::Error| match error.kind() {
+    ///     io::ErrorKind::NotFound => Some(Failure::permanent("no such file").kind("file")),
+    ///     _ => None,
+    /// });
+    /// ```
+    pub fn classify<E: StdError + 'static>(
+        mut self,
+        classify: impl Fn(&E) -> Option<Failure> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings
+            .context
+            .classifiers
+            .push(Arc::new(move |error| classify(error.downcast_ref()?)));
+        self
+    }
+
+    /// Calls `hook` after this worker has parked a message, for any reason. That is before the ack,
+    /// so it happens at least once, unless a shutdown's grace runs out first.
+    ///
+    /// If it fails, panics or takes over 30 seconds, that is logged and the message stays parked.
+    /// It doesn't see what the broker parks by itself, unless the queue has a
+    /// [`park_to`](Queue::park_to).
+    ///
+    /// ```
+    /// # #[dlx_retry::dead_letter] async fn charge() -> anyhow::Result<()> { Ok(()) }
+    /// let consumer = charge::on("orders").on_parked(|message, cause| async move {
+    ///     eprintln!("{:?} was parked: {cause}", message.properties().message_id());
+    ///     anyhow::Ok(())
+    /// });
+    /// ```
+    pub fn on_parked<F>(
+        mut self,
+        hook: impl Fn(Message, Cause) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output: HandlerResult> + Send + 'static,
+    {
+        self.settings.on_parked = Some(parked_hook(hook));
+        self
+    }
+
+    /// Calls `hook` each time that a delivery has been settled, with the error text if its attempt
+    /// failed. That text may quote the body. The hook must not block, and there can be several.
+    ///
+    /// ```
+    /// # #[dlx_retry::dead_letter] async fn charge() -> anyhow::Result<()> { Ok(()) }
+    /// let consumer = charge::on("orders").on_outcome(|message, outcome, _error| {
+    ///     println!("{:?}: {outcome:?}", message.properties().message_id());
+    /// });
+    /// ```
+    pub fn on_outcome(
+        mut self,
+        hook: impl Fn(&Message, Outcome, Option<&str>) + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.on_outcome.push(Arc::new(hook));
+        self
+    }
+
+    /// Stops running messages once this many different messages, at least 2, have failed in a row.
+    ///
+    /// While paused it tries a few messages, spread over the backlog, after 1 s and at doubling
+    /// intervals up to 30 s, and resumes when one succeeds. Those tries cost no retries. The
+    /// failures before the pause do, so give the policy at least one retry. Messages that go on
+    /// failing while others succeed spend their retries as usual.
+    ///
+    /// Messages wait in the work queue if we declared it, since that parks whatever it
+    /// expires. Someone else's might drop them, so they are moved, unrun, to `Q.wait.aside`.
+    pub fn pause_on_outage(mut self, failures: usize) -> Self {
+        self.settings.outage = Some(OutageSettings::new(failures));
+        self
+    }
+
+    /// The handler's name on parked copies. The default is the function's path.
+    pub fn named(mut self, handler: &'static str) -> Self {
+        self.settings.handler = handler;
+        self
+    }
+
+    /// Checks at start-up for the states that `T` reads, for a handler that gets it with
+    /// [`Message::extract`] and not as an argument.
+    pub fn requires<T: FromMessage>(mut self) -> Self {
+        self.settings.states.extend(T::states());
+        self
+    }
+
+    fn map_service<T>(self, change: impl FnOnce(S) -> T) -> Consumer<T> {
+        Consumer {
+            service: change(self.service),
+            queue: self.queue,
+            policy: self.policy,
+            settings: self.settings,
+        }
+    }
+}
+
+impl<S> Consumer<S>
+where
+    S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
+{
+    /// Declares the queue, and gives the service that a [`Worker`](crate::Worker) would run, for a
+    /// lapin loop of your own. Every setting holds, but the prefetch is your channel's to set.
+    ///
+    /// It has connections of its own, to declare and publish. It fails for bad settings, and if
+    /// the broker cannot be reached or refuses the queue.
+    ///
+    /// ```no_run
+    /// use dlx_retry::{dead_letter, lapin};
+    /// use futures_util::StreamExt;
+    /// use tower::{Service, ServiceExt};
+    /// # #[dead_letter] async fn charge() -> anyhow::Result<()> { Ok(()) }
+    ///
+    /// async fn run(url: &str, channel: lapin::Channel) -> anyhow::Result<()> {
+    ///     let mut service = charge::on("orders").concurrency(8).into_service(url).await?;
+    ///
+    ///     channel.basic_qos(service.prefetch(), Default::default()).await?;
+    ///     let mut deliveries = channel
+    ///         .basic_consume("orders".into(), "".into(), Default::default(), Default::default())
+    ///         .await?;
+    ///     // Cancelling the consumer from elsewhere ends the loop.
+    ///     while let Some(delivery) = deliveries.next().await {
+    ///         tokio::spawn(service.ready().await?.call(delivery?));
+    ///     }
+    ///     service.drain().await;
+    ///     Ok(())
+    /// }
+    /// ```
+    pub async fn into_service(self, address: impl Into<Address>) -> Result<DeadLetter, Error> {
+        let options = ConnectOptions::new(Rabbit::at(address.into()));
+        self.erased().into_service_with(options).await
+    }
+
+    pub(crate) fn erased(self) -> Consumer<Inner> {
+        self.map_service(erase)
+    }
+}
+
+impl Consumer<Inner> {
+    pub(crate) async fn into_service_with(
+        self,
+        options: ConnectOptions,
+    ) -> Result<DeadLetter, Error> {
+        self.check()?;
+        let layer = DeadLetterLayer::open(options, self.queue, self.policy).await?;
+        Ok(layer.serve(self.service, self.settings))
+    }
+
+    /// The same for a worker, which waits for the broker and so declares later.
+    pub(crate) fn into_service_in(
+        self,
+        group: &Arc<Group>,
+        health: HealthSender,
+    ) -> Result<DeadLetter, Error> {
+        self.check()?;
+        let kept = KeptQueue::new(group.clone(), self.queue, self.policy)?;
+        let (feeder, runtime) = (Feeder::Worker, Handle::current());
+        Ok(DeadLetter::start(
+            kept,
+            self.service,
+            self.settings,
+            feeder,
+            health,
+            runtime,
+        ))
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        (self.settings.check()).map_err(|error| error.on_queue(self.queue.name()))
+    }
+}
+
+impl<S> fmt::Debug for Consumer<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Consumer")
+            .field("handler", &self.settings.handler)
+            .field("queue", &self.queue)
+            .field("policy", &self.policy)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,154 @@
+//! What the tasks of one service share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::SetOnce;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tower::util::BoxService;
+use tower::{BoxError, Service, ServiceExt};
+use tracing::Instrument;
+
+use super::calls::Calls;
+use super::moving::Refusals;
+use super::notes::MoveLog;
+use super::outbox::BrokerOutbox;
+use super::queue::ManagedQueue;
+use super::settings::{Settings, UNKNOWN_CONCURRENCY};
+use super::shared_engine::SharedEngine;
+use crate::engine::{Engine, Lane, Situation};
+use crate::handler::{Context, Message, boxed, describe};
+use crate::model::{Error, ErrorKind};
+use crate::support::now;
+
+pub(crate) type Inner = BoxService<Message, (), BoxError>;
+
+pub(crate) struct Driver {
+    pub(crate) queue: Arc<ManagedQueue>,
+    pub(crate) engine: Arc<SharedEngine>,
+    pub(crate) settings: Settings,
+    pub(super) inner: tokio::sync::Mutex<Inner>,
+    pub(super) context: Arc<Context>,
+    /// What is known of the user's loop. A worker has none.
+    pub(super) calls: Option<Calls>,
+    pub(super) refusals: Refusals,
+    pub(super) move_log: MoveLog,
+    /// Set once no message can ever run, as when the inner service has failed in `poll_ready`.
+    pub(crate) broken: SetOnce<Error>,
+    /// Start nothing more, and hand back what waits. Draining implies it.
+    pub(crate) stop: CancellationToken,
+    /// Tell running handlers to finish.
+    pub(crate) draining: CancellationToken,
+    /// Drop running handlers, and hand their messages back.
+    pub(crate) give_up: CancellationToken,
+    pub(super) tasks: TaskTracker,
+    pub(super) runtime: Handle,
+}
+
+impl Driver {
+    pub(super) fn new(
+        queue: Arc<ManagedQueue>,
+        inner: Inner,
+        settings: Settings,
+        calls: Option<Calls>,
+        runtime: Handle,
+    ) -> Arc<Self> {
+        let (concurrency, prefetch) = (settings.concurrency, settings.prefetch());
+        let engine = Engine::new(concurrency, prefetch, queue.policy.timeout, settings.outage);
+        let engine = Arc::new(SharedEngine::new(engine));
+        queue.group.options.process.join(&engine);
+        let mut context = settings.context.clone();
+        let outbox = || Arc::new(BrokerOutbox::new(queue.publishing.clone(), engine.clone())) as _;
+        context.outbox.get_or_insert_with(outbox);
+        let draining = CancellationToken::new();
+        Arc::new(Self {
+            move_log: MoveLog::new(queue.name()),
+            refusals: Refusals::new(queue.name()),
+            context: Arc::new(context),
+            inner: inner.into(),
+            broken: SetOnce::new(),
+            stop: draining.child_token(),
+            give_up: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+            queue,
+            engine,
+            settings,
+            calls,
+            draining,
+            runtime,
+        })
+    }
+
+    /// Runs a task that a drain waits for.
+    pub(crate) fn spawn<F>(&self, task: F) -> JoinHandle<F::Output>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        self.tasks.spawn_on(task.in_current_span(), &self.runtime)
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.engine.read(Engine::is_paused)
+    }
+
+    /// The broker has named its consumer timeout.
+    pub(crate) fn fit_timeout_within(&self, brokers: Duration) {
+        self.update(None, |engine| engine.timeout.fit_within(brokers, now()));
+    }
+
+    /// The broker cancelled a subscription that lasted this long, and the queue is still there.
+    pub(crate) fn note_cancel(&self, lasted: std::ops::Range<std::time::Instant>) {
+        self.update(None, |engine| {
+            engine.timeout.note_cancel(lasted.start, lasted.end);
+        });
+    }
+
+    /// Changes the engine, and deals with its notes, which are about `message` if there is one.
+    pub(super) fn update<T>(
+        &self,
+        message: Option<&Message>,
+        change: impl FnOnce(&mut Engine) -> T,
+    ) -> T {
+        let (result, notes) = (self.engine).update(|engine| (change(engine), engine.take_notes()));
+        for note in notes {
+            self.take_note(note, message);
+        }
+        result
+    }
+
+    pub(super) fn situation(&self) -> Situation<'_> {
+        let queue = &self.queue;
+        Situation {
+            now: now(),
+            policy: &queue.policy,
+            schedule: &queue.topology.schedule,
+            capabilities: queue.capabilities(),
+            has_aside_queue: queue.has_aside_queue(),
+            declares: queue.group.options.declares,
+        }
+    }
+
+    /// For a message that runs beside a layer's loop, which may count on one handler at a time.
+    pub(super) fn lane_beside_the_loop(&self) -> Lane {
+        let is_unknown = self.settings.concurrency == UNKNOWN_CONCURRENCY;
+        match is_unknown && self.calls.as_ref().is_some_and(Calls::run_one_at_a_time) {
+            true => Lane::Exclusive,
+            false => Lane::Ordinary,
+        }
+    }
+}
+
+pub(super) fn erase<S>(service: S) -> Inner
+where
+    S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
+{
+    BoxService::new(service.map_response(drop).map_err(boxed))
+}
+
+pub(super) fn unready(error: BoxError) -> Error {
+    let text = format!("the service failed in poll_ready: {}", describe(&error));
+    Error::new(ErrorKind::Service, text).with_source(error)
+}

@@ -1,0 +1,93 @@
+//! Takes single messages from one queue, on a channel of its own.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+
+use super::acker::Acker;
+use super::driver::Driver;
+use super::task::Task;
+use crate::engine::{Job, Source};
+use crate::format::record::Delivery;
+use crate::model::{Counts, Error};
+use crate::support::now;
+use crate::transport::{Channel, Request};
+
+/// Once the service has stopped, the queue reads as empty.
+pub(super) struct Fetcher<'a> {
+    driver: &'a Arc<Driver>,
+    queue: &'a str,
+    /// Opened for the first message, so that an idle consumer needs none.
+    channel: Option<Channel>,
+}
+
+pub(super) struct Fetched<'a> {
+    driver: &'a Arc<Driver>,
+    pub(super) delivery: Delivery,
+    pub(super) acker: Acker,
+}
+
+impl<'a> Fetcher<'a> {
+    pub(super) fn new(driver: &'a Arc<Driver>, queue: &'a str) -> Self {
+        Self {
+            driver,
+            queue,
+            channel: None,
+        }
+    }
+
+    pub(super) async fn counts(&mut self) -> Result<Counts, Error> {
+        let (driver, queue) = (self.driver, self.queue);
+        let counted = async {
+            let connection = driver.queue.control.connection().await?;
+            (self.channel).take_if(|it| !it.is_open() || !Arc::ptr_eq(&it.connection, &connection));
+            match &self.channel {
+                // Behind our own acks, so that the counts include them.
+                Some(channel) => channel.request(Request::FindQueue(queue)).await,
+                None => driver.queue.counts(queue).await,
+            }
+        };
+        let counted = driver.stop.run_until_cancelled(counted).await;
+        counted.unwrap_or(Ok(Counts::default()))
+    }
+
+    pub(super) async fn get(&mut self) -> Result<Option<Fetched<'a>>, Error> {
+        let (driver, queue) = (self.driver, self.queue);
+        let fetched = async {
+            let connection = driver.queue.control.connection().await?;
+            let channel = match self.channel.take() {
+                Some(it) if it.is_open() && Arc::ptr_eq(&it.connection, &connection) => it,
+                _ => connection.channel().await?,
+            };
+            let channel = self.channel.insert(channel);
+            let fetched = |delivery| Fetched {
+                driver,
+                delivery,
+                acker: Acker::single(channel.clone()),
+            };
+            Ok(channel.get(queue).await?.map(fetched))
+        };
+        match driver.stop.run_until_cancelled(fetched).await {
+            Some(Err(error)) => {
+                driver.queue.control.renew_after(&error).await;
+                Err(error.context(format!("cannot read from queue '{queue}'")))
+            }
+            fetched => fetched.unwrap_or(Ok(None)),
+        }
+    }
+}
+
+impl Fetched<'_> {
+    pub(super) fn into_task(self, source: Source) -> Task {
+        self.into_task_for(Job::new(source, now()))
+    }
+
+    pub(super) fn into_task_for(self, job: Job) -> Task {
+        Task::new(self.driver, self.delivery, self.acker, job)
+    }
+}
+
+/// Settles deliveries that are only to be moved, so that their copies are confirmed together.
+pub(super) async fn run_all(tasks: Vec<Task>) {
+    join_all(tasks.into_iter().map(Task::run)).await;
+}

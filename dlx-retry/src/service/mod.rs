@@ -1,0 +1,46 @@
+//! [`DeadLetter`], the tower service. It is the only driver of the engine, and does its I/O.
+
+mod ack_sink;
+mod acker;
+mod activity;
+mod attempt;
+mod barrier;
+mod calls;
+mod consumer;
+mod dead_letter;
+mod driver;
+mod fetcher;
+mod forward;
+mod group;
+mod health;
+mod isolation;
+mod layer;
+mod log_once;
+mod metrics;
+mod moving;
+mod notes;
+mod outbox;
+mod pause;
+mod queue;
+mod returner;
+mod settings;
+mod shared_engine;
+mod side_queues;
+mod stall;
+mod suspects;
+mod task;
+
+pub(crate) use self::ack_sink::{AckSink, ChannelScope};
+pub(crate) use self::acker::Acker;
+pub(crate) use self::activity::Rounds;
+pub(crate) use self::barrier::Hold;
+pub use self::consumer::Consumer;
+pub use self::dead_letter::DeadLetter;
+pub(crate) use self::dead_letter::{GRACE, joined};
+pub(crate) use self::driver::{Driver, Inner};
+pub(crate) use self::group::{ConnectOptions, Group};
+pub(crate) use self::health::HealthSender;
+pub use self::health::{Health, Status};
+pub use self::layer::DeadLetterLayer;
+pub(crate) use self::log_once::LogOnce;
+pub(crate) use self::returner::Returner;

@@ -1,0 +1,181 @@
+//! Runs the messages in the suspects queue, one at a time.
+//!
+//! Most are innocent, so each first runs beside ordinary work. Only one that is interrupted there
+//! too runs with nothing else in the process, and only a crash then counts against it.
+//!
+//! The queue is polled, and a message is fetched only once it can start. One that waited in a
+//! prefetch window would be charged with another message's crash.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+
+use super::driver::Driver;
+use super::fetcher::Fetcher;
+use super::isolation::IsolationGuard;
+use super::side_queues::{Polling, take_own};
+use super::task::Task;
+use crate::engine::{Job, Lane, Place, Source};
+use crate::format::topology::SideQueue;
+use crate::model::Error;
+use crate::support::now;
+
+/// How long consumers are first held back for their running handlers to finish.
+const FIRST_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a suspect runs before another consumer may fetch one.
+const TURN: Duration = Duration::from_millis(250);
+
+struct Suspects<'a> {
+    driver: &'a Arc<Driver>,
+    fetcher: Fetcher<'a>,
+    /// How many in a row were put back to run alone. Once that is all of them, they do.
+    awaiting_isolation: u32,
+    patience: Duration,
+}
+
+/// A slot that is taken before there is a message for it.
+struct Reservation<'a>(&'a Driver, Place);
+
+/// Runs until the service stops.
+pub(super) async fn run_suspects(driver: Arc<Driver>) {
+    let mut polling = Polling::new(&driver.queue, "the suspects queue can be read again");
+    let mut suspects = Suspects {
+        driver: &driver,
+        fetcher: Fetcher::new(&driver, &driver.queue.topology.names.suspects),
+        awaiting_isolation: 0,
+        patience: FIRST_PATIENCE,
+    };
+    while (driver.stop.run_until_cancelled(polling.next()).await).is_some() {
+        polling.note(&Box::pin(suspects.run_some()).await);
+    }
+}
+
+impl Suspects<'_> {
+    async fn run_some(&mut self) -> Result<(), Error> {
+        let driver = self.driver;
+        while !driver.is_paused() && driver.queue.owns(SideQueue::Suspects) {
+            let depth = self.fetcher.counts().await?.ready;
+            if depth == 0 {
+                self.awaiting_isolation = 0;
+                break;
+            }
+            driver.queue.activity.note();
+            if self.awaiting_isolation >= depth {
+                // Only one, so that other work has a turn before the next.
+                return self.run_one_alone().await;
+            }
+            if !self.run_one_beside_other_work().await? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives whether there was one.
+    async fn run_one_beside_other_work(&mut self) -> Result<bool, Error> {
+        let driver = self.driver;
+        let reserved = async {
+            let reservation = Reservation::in_turn(driver).await?;
+            let process = &driver.queue.group.options.process;
+            Some((reservation, process.suspect_turn.lock().await))
+        };
+        let Some(Some((reservation, turn))) = driver.stop.run_until_cancelled(reserved).await
+        else {
+            return Ok(false);
+        };
+        let Some(task) = self.fetch(reservation, None).await? else {
+            return Ok(false);
+        };
+        self.awaiting_isolation = match task.awaits_isolation() {
+            true => self.awaiting_isolation + 1,
+            false => 0,
+        };
+        let mut running = pin!(task.run());
+        let in_turn = timeout(TURN, &mut running).await;
+        drop(turn);
+        match in_turn {
+            Ok(ran) => ran?,
+            Err(_) => running.await?,
+        };
+        Ok(true)
+    }
+
+    async fn run_one_alone(&mut self) -> Result<(), Error> {
+        let driver = self.driver;
+        let isolating = driver.queue.group.options.process.isolate(self.patience);
+        let Some(Some(guard)) = driver.stop.run_until_cancelled(isolating).await else {
+            // One long handler must not hold back its consumer for as long as it runs.
+            driver.stop.run_until_cancelled(sleep(self.patience)).await;
+            self.patience *= 2;
+            return Ok(());
+        };
+        self.patience = FIRST_PATIENCE;
+        let mut reservation = Reservation(driver, Place::default());
+        (driver.engine).update(|engine| engine.scheduler.take_slot(&mut reservation.1));
+        if let Some(task) = self.fetch(reservation, Some(guard)).await? {
+            self.awaiting_isolation -= u32::from(!task.awaits_isolation());
+            task.run().await?;
+        }
+        Ok(())
+    }
+
+    async fn fetch(
+        &mut self,
+        mut reservation: Reservation<'_>,
+        guard: Option<IsolationGuard>,
+    ) -> Result<Option<Task>, Error> {
+        let got = take_own(&self.driver.queue, &mut self.fetcher, SideQueue::Suspects).await?;
+        Ok(got.map(|got| {
+            let isolated = guard.is_some();
+            let job = Job::new(Source::Suspects { isolated }, now());
+            let job = job.in_place(std::mem::take(&mut reservation.1));
+            got.into_task_for(job).isolated_by(guard)
+        }))
+    }
+}
+
+impl<'a> Reservation<'a> {
+    /// Gives `None` if the consumer pauses first.
+    async fn in_turn(driver: &'a Driver) -> Option<Self> {
+        // Those behind an exclusive one wait too, and may show that the loop runs several at once.
+        while driver.lane_beside_the_loop() == Lane::Exclusive {
+            if let Ok(reservation) = timeout(TURN, Self::in_lane(driver, Lane::Exclusive)).await {
+                return reservation;
+            }
+        }
+        Self::in_lane(driver, Lane::Ordinary).await
+    }
+
+    async fn in_lane(driver: &'a Driver, lane: Lane) -> Option<Self> {
+        let mut reservation = Self(driver, Place::default());
+        let place = &mut reservation.1;
+        (driver.engine).update(|engine| engine.scheduler.join(place, lane));
+        let has_slot = poll_fn(|cx| {
+            driver.engine.update(|engine| {
+                if engine.is_paused() {
+                    return Poll::Ready(false);
+                }
+                if !engine.scheduler.try_start(place) {
+                    engine.scheduler.wake_when_due(place, cx.waker());
+                    return Poll::Pending;
+                }
+                // Those behind it needn't wait for the fetch.
+                engine.scheduler.started(place);
+                Poll::Ready(true)
+            })
+        });
+        has_slot.await.then_some(reservation)
+    }
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        let engine = &self.0.engine;
+        engine.update(|engine| engine.scheduler.leave(&mut self.1));
+        engine.announce();
+    }
+}

@@ -1,0 +1,275 @@
+//! Takes one delivery from its arrival to its settlement, by doing what the engine says.
+
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::Instant;
+
+use futures_util::FutureExt;
+use futures_util::future::poll_immediate;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::sleep_until;
+use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, Span};
+
+use super::acker::Acker;
+use super::barrier::Hold;
+use super::driver::Driver;
+use super::isolation::IsolationGuard;
+use crate::engine::{Action, Event, Fault, Job, SLOW, Source};
+use crate::format::record::{Delivery, History, Received};
+use crate::handler::{Message, attempt_span};
+use crate::model::{Error, Outcome};
+use crate::support::{lock, now};
+
+pub(crate) struct Task {
+    pub(super) driver: Arc<Driver>,
+    pub(super) message: Message,
+    pub(super) acker: Acker,
+    pub(super) arrived: Instant,
+    first_action: Action,
+    held: Mutex<Held>,
+}
+
+/// The job, and what others wait for until the job has come far enough.
+struct Held {
+    job: Job,
+    barrier: Option<Hold>,
+    isolation: Option<IsolationGuard>,
+    /// Holds the user's loop back until the inner service has been called.
+    ticket: Option<OwnedSemaphorePermit>,
+    is_finished: bool,
+}
+
+/// What an attempt leaves for the steps after it.
+#[derive(Default)]
+pub(super) struct Attempted {
+    pub(super) fault: Option<Box<Fault>>,
+    pub(super) broke: Option<Error>,
+}
+
+impl Task {
+    /// Reads the delivery's history and gives it its place in line, so call it in delivery order.
+    pub(crate) fn new(driver: &Arc<Driver>, delivery: Delivery, acker: Acker, job: Job) -> Self {
+        let queue = &driver.queue;
+        let (names, envelope) = (&queue.topology.names, delivery.envelope());
+        let history = match job.source {
+            Source::Forward => History::of_parked(names, envelope).0,
+            _ => History::read(names, envelope),
+        };
+        let received = Received::new(queue.activity.note(), delivery, history);
+        let mut task = Self {
+            driver: driver.clone(),
+            message: Message::new(received, queue.policy.retry_limit(), driver.context.clone()),
+            arrived: job.arrived,
+            first_action: Action::Abandon,
+            held: Mutex::new(Held {
+                job: job.on_checked_queue(matches!(acker, Acker::Batched(_))),
+                barrier: None,
+                isolation: None,
+                ticket: None,
+                is_finished: false,
+            }),
+            acker,
+        };
+        task.first_action = task.handle(Event::Arrived);
+        task
+    }
+
+    pub(super) fn with_ticket(self, ticket: Option<OwnedSemaphorePermit>) -> Self {
+        let mut held = lock(&self.held);
+        held.ticket = ticket.filter(|_| held.job.is_waiting());
+        drop(held);
+        self
+    }
+
+    pub(super) fn isolated_by(self, guard: Option<IsolationGuard>) -> Self {
+        lock(&self.held).isolation = guard;
+        self
+    }
+
+    pub(super) fn awaits_isolation(&self) -> bool {
+        lock(&self.held).job.awaits_isolation()
+    }
+
+    /// Settles the delivery. It fails only if the service is broken.
+    pub(crate) async fn run(self) -> Result<Outcome, Error> {
+        let mut attempted = Attempted::default();
+        let settled = {
+            let settling = AssertUnwindSafe(self.follow(self.first_action, &mut attempted));
+            self.noting_slowness(pin!(settling.catch_unwind())).await
+        };
+        let outcome = match settled {
+            Some(outcome) => outcome,
+            None => Box::pin(self.follow(self.handle(Event::Panicked), &mut attempted)).await,
+        };
+        self.finish(outcome);
+        if let Some(error) = attempted.broke {
+            return Err(error);
+        }
+        let error = attempted.fault.as_ref().map(|fault| fault.text.as_str());
+        for hook in &self.driver.settings.on_outcome {
+            // The panic handler has reported it, and the delivery is settled.
+            let _ = catch_unwind(AssertUnwindSafe(|| hook(&self.message, outcome, error)));
+        }
+        Ok(outcome)
+    }
+
+    /// The rare steps are boxed, which keeps the task for a success small.
+    async fn follow(&self, mut action: Action, attempted: &mut Attempted) -> Outcome {
+        let mut span = Span::none();
+        loop {
+            action = match action {
+                Action::WaitForTurn => self.wait_for_turn().await,
+                Action::Call => {
+                    span = attempt_span(self.driver.queue.name(), &self.message);
+                    self.attempt(&span, attempted).await
+                }
+                Action::CheckQueue => {
+                    let checked = self.driver.queue.unchanged_since(now().into());
+                    self.handle(Event::QueueChecked(Box::pin(checked).await))
+                }
+                Action::Copy(plan) => {
+                    let moved = self.make_move(plan, attempted.fault.as_deref());
+                    Box::pin(moved.instrument(span.clone())).await
+                }
+                Action::Settle(settlement, outcome) => {
+                    let tag = self.message.received().delivery.tag;
+                    let settled = self.acker.settle(tag, settlement).await;
+                    return if settled { outcome } else { Outcome::Abandoned };
+                }
+                Action::Abandon => return Outcome::Abandoned,
+                inner => unreachable!("{inner:?} is part of an attempt or a move"),
+            };
+        }
+    }
+
+    pub(super) fn handle(&self, event: Event<'_>) -> Action {
+        self.handle_and_tell_if_others_wait(event).0
+    }
+
+    /// Also gives whether another task may have been woken, which then waits for this thread.
+    pub(super) fn handle_and_tell_if_others_wait(&self, event: Event<'_>) -> (Action, bool) {
+        let (driver, held) = (&self.driver, &mut *lock(&self.held));
+        let situation = driver.situation();
+        let (action, is_paused, next) = driver.update(Some(&self.message), |engine| {
+            let action = engine.handle(&mut held.job, self.message.received(), event, situation);
+            (action, engine.is_paused(), engine.take_waker())
+        });
+        match held.job.holds_barrier() {
+            Some(cause) => {
+                let hold = (held.barrier).get_or_insert_with(|| driver.queue.group.barrier.hold());
+                cause
+                    .into_iter()
+                    .for_each(|cause| hold.explain(cause.clone()));
+            }
+            None => held.barrier = None,
+        }
+        if !held.job.is_busy() {
+            held.isolation = None;
+        }
+        // A pause has to see all that the loop holds, to count it or set it aside.
+        let ticket = (held.ticket).take_if(|_| is_paused || !held.job.is_waiting());
+        let others_wait = ticket.is_some() || next.is_some();
+        next.into_iter().for_each(std::task::Waker::wake);
+        (action, others_wait)
+    }
+
+    async fn wait_for_turn(&self) -> Action {
+        let turn = poll_fn(|cx| match self.handle(Event::Polled(cx.waker())) {
+            Action::WaitForTurn => Poll::Pending,
+            action => Poll::Ready(action),
+        });
+        match self.unless_stopped(turn).await {
+            Some(action) => action,
+            None => self.interrupted(),
+        }
+    }
+
+    pub(super) fn interrupted(&self) -> Action {
+        self.handle(match self.acker.is_lost() {
+            true => Event::ChannelLost,
+            false => Event::Interrupted,
+        })
+    }
+
+    pub(super) fn stop(&self) -> &CancellationToken {
+        match &self.acker {
+            Acker::Batched(scope) => &scope.stop,
+            _ => &self.driver.stop,
+        }
+    }
+
+    /// Awaits something that comes before the handler, unless the delivery should no longer start.
+    pub(super) async fn unless_stopped<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
+        let mut wait = pin!(wait);
+        if let Some(done) = poll_immediate(&mut wait).await {
+            return Some(done);
+        }
+        let waited = Box::pin(async {
+            tokio::select! {
+                biased;
+                () = self.stop().cancelled() => None,
+                () = self.acker.lost() => None,
+                done = wait => Some(done),
+            }
+        });
+        waited.await
+    }
+
+    /// Polls `settling` once for each wake-up, since a second poll would undo its `step_aside`.
+    async fn noting_slowness(
+        &self,
+        settling: impl Future<Output = std::thread::Result<Outcome>> + Unpin,
+    ) -> Option<Outcome> {
+        let (engine, message) = (&self.driver.engine, self.message.received());
+        let mut is_slow = false;
+        // A delivery that is done at once never starts this, and so needs no timer.
+        let noting = async {
+            Box::pin(sleep_until((self.arrived + SLOW).into())).await;
+            let through_a_loop =
+                self.driver.calls.is_some() && lock(&self.held).job.source == Source::WorkQueue;
+            engine.update(|it| it.timeout.note_slow(message, self.arrived, through_a_loop));
+            is_slow = true;
+            std::future::pending().await
+        };
+        let outcome = tokio::select! {
+            biased;
+            settled = settling => settled.ok(),
+            never = noting => never,
+        };
+        if is_slow {
+            let requeued = outcome == Some(Outcome::Requeued);
+            engine.update(|it| (it.timeout).note_settled(message, self.arrived, now(), requeued));
+        }
+        outcome
+    }
+
+    fn finish(&self, outcome: Outcome) {
+        let (driver, held) = (&self.driver, &mut *lock(&self.held));
+        if std::mem::replace(&mut held.is_finished, true) {
+            return;
+        }
+        driver.update(Some(&self.message), |engine| {
+            engine.finish(&mut held.job, self.message.received(), outcome);
+        });
+        (held.isolation, held.ticket) = (None, None);
+        if let Some(hold) = held.barrier.take() {
+            // A crash before the broker has read the ack would double the message.
+            let (queue, stop) = (driver.queue.clone(), self.stop().clone());
+            driver.spawn(async move {
+                stop.run_until_cancelled(queue.acks_read()).await;
+                drop(hold);
+            });
+        }
+    }
+}
+
+/// A runtime that shuts down drops its tasks, and other runtimes may be waiting for this one.
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.finish(Outcome::Abandoned);
+    }
+}

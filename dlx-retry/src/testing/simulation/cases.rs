@@ -1,0 +1,253 @@
+//! Whole incidents, at the sizes and lengths of time that would make a broker test too slow.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use anyhow::ensure;
+use tokio::time::{sleep, timeout};
+
+use super::hosts::Host;
+use super::network::{Fault, Life, Network};
+use super::on_a_paused_clock;
+use super::scenario::ms;
+use super::story::Entry;
+use crate::format::record::Delivery;
+use crate::handler::Message;
+use crate::model::Policy;
+use crate::service::{Consumer, Inner};
+use crate::support::lock;
+use crate::transport::Version;
+use crate::transport::memory::MemoryBroker;
+
+const JOB: Duration = Duration::from_secs(8);
+const HOSTS: [Host; 3] = [Host::OneWorker, Host::WorkerEach, Host::LoopEach];
+
+/// A broker with no faults of its own. A body says what its handler does.
+struct Site {
+    network: Arc<Network>,
+    process: std::sync::Mutex<Option<Arc<Life>>>,
+    is_down: Arc<AtomicBool>,
+}
+
+impl Site {
+    /// Runs `incident` beside consumers of these queues, for at most an hour.
+    fn run(host: Host, queues: &[&str], outage: Option<usize>, incident: impl AsyncFnOnce(&Site)) {
+        on_a_paused_clock(0, async {
+            let site = Site {
+                network: Network::new(MemoryBroker::new(Version([4, 2, 5])), 0, 0),
+                process: None.into(),
+                is_down: Arc::default(),
+            };
+            let consumers = |life: &Arc<Life>| {
+                *lock(&site.process) = Some(life.clone());
+                (queues
+                    .iter()
+                    .map(|queue| site.consumer(queue, outage, life)))
+                .collect()
+            };
+            let incident = async {
+                sleep(ms(500)).await;
+                timeout(Duration::from_secs(3600), incident(&site)).await
+            };
+            tokio::select! {
+                biased;
+                never = site.network.broker.expire_on_time() => never,
+                never = host.keep_running(&site.network, consumers) => never,
+                ended = incident => assert!(ended.is_ok(), "{host:?} took over an hour"),
+            }
+        });
+    }
+
+    fn consumer(&self, queue: &str, outage: Option<usize>, life: &Arc<Life>) -> Consumer<Inner> {
+        let shared = (life.clone(), self.is_down.clone());
+        let handler = move |message: Message| {
+            let (life, is_down) = shared.clone();
+            async move {
+                let says = |word| str::from_utf8(message.body()).unwrap().contains(word);
+                sleep(if says("long") { JOB } else { ms(1) }).await;
+                if says("abort") && !life.killed.is_cancelled() {
+                    life.kill(Fault::Abort);
+                }
+                ensure!(!says("bad") && !is_down.load(SeqCst) && !life.killed.is_cancelled());
+                life.network
+                    .journal
+                    .note(Entry::Done(usize::from(says("long"))));
+                Ok(())
+            }
+        };
+        let consumer = Consumer::new(queue, Policy::default(), handler).erased();
+        outage.into_iter().fold(consumer, Consumer::pause_on_outage)
+    }
+
+    fn publish(&self, queue: &str, words: &str, count: usize) {
+        for _ in 0..count {
+            let body = format!("{words} {}", fastrand::u64(..)).into();
+            self.network.broker.put(
+                queue,
+                Delivery {
+                    body,
+                    ..Delivery::default()
+                },
+            );
+        }
+    }
+
+    /// When the short handlers, or the long ones, succeeded.
+    fn successes(&self, long: bool) -> Vec<Duration> {
+        let entries = self.network.journal.entries().into_iter();
+        let done = entries.filter(|(_, entry)| *entry == Entry::Done(long.into()));
+        done.map(|(at, _)| at).collect()
+    }
+
+    fn parked(&self, queue: &str) -> Vec<String> {
+        let (parked, _) = &self.network.broker.contents()[&format!("{queue}.parked")];
+        let word = |it: &Delivery| {
+            str::from_utf8(&it.body)
+                .unwrap()
+                .rsplit_once(' ')
+                .unwrap()
+                .0
+                .into()
+        };
+        parked.iter().map(word).collect()
+    }
+
+    /// Publishes a quick message five times a second until nothing else is left. Gives how long in
+    /// all they stood still for over a second.
+    async fn standstill_of(&self, queue: &str) -> Duration {
+        loop {
+            self.publish(queue, "quick", 1);
+            sleep(ms(200)).await;
+            if self.network.broker.totals(&["slow.parked", "quick.parked"]) == (0, 0) {
+                break;
+            }
+        }
+        let times = self.successes(false);
+        let gaps = times.windows(2).map(|pair| pair[1] - pair[0]);
+        gaps.filter(|gap| *gap > ms(1000)).sum()
+    }
+}
+
+#[test]
+fn one_message_that_aborts_stops_another_queue_for_at_most_four_job_lengths() {
+    for host in HOSTS {
+        for (queue, culprit) in [
+            ("slow", "abort"),
+            ("slow", "long abort"),
+            ("quick", "abort"),
+        ] {
+            Site::run(host, &["slow", "quick"], None, async |site| {
+                site.publish("slow", "long", 10);
+                site.publish(queue, culprit, 1);
+                site.publish("slow", "long", 300);
+                let standstill = site.standstill_of("quick").await;
+                assert!(
+                    standstill <= JOB * 4,
+                    "{host:?}, {culprit} in {queue}: {standstill:?}"
+                );
+                assert_eq!(
+                    [site.parked("slow"), site.parked("quick")].concat(),
+                    [culprit]
+                );
+            });
+        }
+    }
+}
+
+#[test]
+fn two_kills_with_no_bad_message_cause_no_standstill() {
+    for host in HOSTS {
+        Site::run(host, &["slow", "quick"], None, async |site| {
+            site.publish("slow", "long", 100);
+            for _ in 0..2 {
+                sleep(ms(2000)).await;
+                lock(&site.process).as_ref().unwrap().kill(Fault::Crash);
+            }
+            assert_eq!(
+                site.standstill_of("quick").await,
+                Duration::ZERO,
+                "{host:?}"
+            );
+            assert_eq!(site.successes(true).len(), 100);
+        });
+    }
+}
+
+#[test]
+fn messages_that_abort_get_no_job_of_another_worker_or_layer_parked() {
+    for host in HOSTS {
+        Site::run(host, &["slow", "quick"], None, async |site| {
+            site.publish("slow", "long", 3);
+            site.publish("quick", "abort", 3);
+            site.standstill_of("quick").await;
+            assert_eq!(site.parked("quick"), ["abort"; 3], "{host:?}");
+            assert_eq!(site.parked("slow"), [""; 0], "{host:?}");
+        });
+    }
+}
+
+#[test]
+fn a_run_of_bad_messages_delays_good_ones_by_seconds_and_is_parked_while_they_succeed() {
+    for host in [Host::OneWorker, Host::LoopEach] {
+        Site::run(host, &["quick", "slow"], Some(10), async |site| {
+            site.publish("quick", "bad", 200);
+            site.publish("quick", "good", 200);
+            sleep(Duration::from_secs(10)).await;
+            assert_eq!(site.successes(false).len(), 200, "{host:?}");
+            // With no success for a while they might be victims of an outage, but hold up nothing.
+            sleep(Duration::from_secs(900)).await;
+            assert_eq!(site.parked("quick").len(), 0);
+            site.standstill_of("quick").await;
+            let times = site.successes(false);
+            assert!(times[200..].windows(2).all(|it| it[1] - it[0] < ms(1000)));
+            assert!(times[200] < Duration::from_secs(911));
+            assert_eq!(site.parked("quick"), ["bad"; 200]);
+        });
+    }
+}
+
+#[test]
+fn a_full_outage_parks_nothing_even_if_it_lifts_for_a_moment() {
+    for host in [Host::OneWorker, Host::LoopEach] {
+        Site::run(host, &["quick", "slow"], Some(10), async |site| {
+            site.is_down.store(true, SeqCst);
+            site.publish("quick", "good", 400);
+            for successes in [1, 30, 60] {
+                sleep(Duration::from_secs(600)).await;
+                site.is_down.store(false, SeqCst);
+                while site.successes(false).len() < successes {
+                    sleep(ms(1)).await;
+                }
+                site.is_down.store(true, SeqCst);
+            }
+            sleep(Duration::from_secs(600)).await;
+            site.is_down.store(false, SeqCst);
+            site.standstill_of("slow").await;
+            assert_eq!(site.parked("quick"), [""; 0], "{host:?}");
+        });
+    }
+}
+
+#[test]
+fn three_hundred_idle_consumers_share_six_connections_and_ask_little() {
+    let queues = Vec::from_iter((0..300).map(|number| format!("q{number}")));
+    let names = Vec::from_iter(queues.iter().map(String::as_str));
+    Site::run(Host::OneWorker, &names, None, async |site| {
+        for queue in &queues {
+            site.publish(queue, "bad", 1);
+        }
+        sleep(Duration::from_secs(400)).await;
+        assert!(
+            queues
+                .iter()
+                .take(3)
+                .all(|queue| site.parked(queue) == ["bad"])
+        );
+        assert_eq!(site.network.connections.load(SeqCst), 6);
+        let before = site.network.calls.load(SeqCst);
+        sleep(Duration::from_secs(150)).await;
+        let each_second = (site.network.calls.load(SeqCst) - before) / 150;
+        assert!(each_second <= 30, "{each_second}");
+    });
+}

@@ -1,0 +1,307 @@
+//! What one seed sets up: a broker, a queue, some processes, and messages that each follow a script.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use lapin::BasicProperties;
+use lapin::types::FieldTable;
+use tokio::time::{sleep, timeout};
+
+use super::hosts::Host;
+use super::network::{Fault, Life, Network};
+use super::story::{Entry, Story};
+use crate::format::headers::from_text;
+use crate::format::topology::{Binding, ExchangePart, QueuePart};
+use crate::handler::{Failure, Message};
+use crate::model::{Backoff, Exchange, Policy, Queue};
+use crate::service::{Consumer, Inner};
+use crate::transport::memory::MemoryBroker;
+use crate::transport::{Lifetime, Link, Publish, Request, Sender, Version};
+
+pub(super) const WORK: &str = "q";
+pub(super) const PARKED: &str = "q.parked";
+/// Someone else's queue, which is bound like ours.
+pub(super) const NEIGHBOUR: &str = "neighbour";
+pub(super) const ROUTE: (&str, &str) = ("events", "order.paid");
+pub(super) const DELAYS: [Duration; 2] = [ms(200), ms(600)];
+pub(super) const CHOSEN_DELAY: Duration = ms(400);
+const OUTAGE: Duration = ms(2500);
+/// Far more than any run needs, so one that reaches it would never end.
+const DEADLINE: Duration = Duration::from_secs(600);
+
+pub(super) const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Script {
+    /// It fails this many attempts, and then succeeds.
+    Fail(u32),
+    FailWithChosenDelay(u32),
+    Panic,
+    Hang,
+    Permanent,
+    Discard,
+    Abort,
+    FailInTheOutage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Quorum,
+    Classic,
+    /// With a delivery limit and no dead-letter exchange, so that it deletes.
+    AdoptedQuorum,
+    AdoptedClassic,
+}
+
+#[derive(Debug)]
+pub(super) struct Scenario {
+    version: Version,
+    kind: Kind,
+    pub(super) hosts: Vec<Host>,
+    concurrency: usize,
+    prefetch: usize,
+    pub(super) retries: u32,
+    jitter: bool,
+    pub(super) scripts: Vec<Script>,
+    faults: u32,
+}
+
+impl Scenario {
+    pub(super) fn from_seed(seed: u64) -> Self {
+        use Script::*;
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        let usual = [
+            Fail(0),
+            Fail(0),
+            Fail(1),
+            Fail(2),
+            Fail(9),
+            FailWithChosenDelay(1),
+        ];
+        let all = [&usual[..], &[Panic, Hang, Permanent, Discard]].concat();
+        let mut scripts = Vec::from_iter((0..rng.usize(2..=5)).map(|_| *rng.choice(&all).unwrap()));
+        match rng.u8(..10) {
+            0 => scripts.insert(rng.usize(..scripts.len()), Abort),
+            1 => scripts = vec![FailInTheOutage; scripts.len() + 1],
+            _ => {}
+        }
+        let versions = [[3, 10, 8], [3, 13, 7], [4, 2, 5], [4, 2, 5], [4, 3, 5]];
+        let kinds = [
+            Kind::Quorum,
+            Kind::Quorum,
+            Kind::Classic,
+            Kind::AdoptedQuorum,
+            Kind::AdoptedClassic,
+        ];
+        let hosts = [Host::OneWorker, Host::OneWorker, Host::LoopEach];
+        let concurrency = rng.usize(1..=4);
+        Self {
+            version: Version(rng.choice(versions).unwrap()),
+            kind: rng.choice(kinds).unwrap(),
+            hosts: (0..=rng.u8(..4) / 3)
+                .map(|_| rng.choice(hosts).unwrap())
+                .collect(),
+            concurrency,
+            prefetch: concurrency + rng.usize(..3),
+            retries: rng.u32(..=3),
+            jitter: rng.u8(..10) == 0,
+            scripts,
+            faults: rng.u32(..=3),
+        }
+    }
+
+    pub(super) fn has_outage(&self) -> bool {
+        self.scripts.contains(&Script::FailInTheOutage)
+    }
+
+    pub(super) async fn run(&self, seed: u64) -> Story {
+        let broker = MemoryBroker::new(self.version);
+        let network = Network::new(broker.clone(), seed, self.faults);
+        let (link, running) = (
+            Link::new(Arc::new(broker.clone()), "".into()),
+            Arc::default(),
+        );
+        self.declare_what_was_there_first(&link).await;
+        let consumers = |life: &_| vec![self.consumer(life, &running)];
+        let processes = self
+            .hosts
+            .iter()
+            .map(|host| host.keep_running(&network, consumers));
+        let until_all_have_ended = async {
+            network.has_consumer.cancelled().await;
+            self.publish(&network, Sender::new(link)).await;
+            until_nothing_is_left(&network, &running).await;
+        };
+        tokio::select! {
+            biased;
+            never = broker.expire_on_time() => never,
+            _ = join_all(processes) => unreachable!("they are started again for ever"),
+            _ = timeout(DEADLINE, until_all_have_ended) => Story {
+                entries: network.journal.entries(),
+                queues: broker.contents(),
+            },
+        }
+    }
+
+    async fn declare_what_was_there_first(&self, link: &Link) {
+        let connection = link.connection().await.unwrap();
+        let queue = |name: &str, kind: &str| {
+            let (name, mut arguments) = (name.into(), FieldTable::default());
+            arguments.insert("x-queue-type".into(), from_text(kind));
+            if kind == "quorum" {
+                arguments.insert("x-delivery-limit".into(), 5.into());
+            }
+            QueuePart { name, arguments }
+        };
+        let adopted = match self.kind {
+            Kind::AdoptedQuorum => Some(queue(WORK, "quorum")),
+            Kind::AdoptedClassic => Some(queue(WORK, "classic")),
+            Kind::Quorum | Kind::Classic => None,
+        };
+        let ask = async |request: Request<'_>| connection.ask(request).await.unwrap();
+        for queue in adopted.into_iter().chain([queue(NEIGHBOUR, "classic")]) {
+            ask(Request::DeclareQueue(&queue, Lifetime::default())).await;
+        }
+        ask(Request::DeclareExchange(&ExchangePart::new(
+            ROUTE.0, "direct", None,
+        )))
+        .await;
+        ask(Request::Bind(&Binding::new(ROUTE.0, NEIGHBOUR, ROUTE.1))).await;
+    }
+
+    async fn publish(&self, network: &Network, sender: Sender) {
+        for number in 0..self.scripts.len() {
+            let body = number.to_string();
+            let publish = Publish {
+                exchange: ROUTE.0,
+                routing_key: ROUTE.1,
+                body: body.as_bytes(),
+                properties: &properties(number),
+                mandatory: true,
+            };
+            sender.send(publish).await.unwrap();
+            sleep(network.up_to(10)).await;
+        }
+    }
+
+    fn consumer(&self, life: &Arc<Life>, running: &Arc<AtomicUsize>) -> Consumer<Inner> {
+        let queue = match self.kind {
+            Kind::Quorum => Queue::new(WORK),
+            Kind::Classic => Queue::new(WORK).classic(),
+            Kind::AdoptedQuorum | Kind::AdoptedClassic => Queue::existing(WORK),
+        };
+        let policy = Policy::default()
+            .backoff(Backoff::new(DELAYS))
+            .retries(self.retries);
+        let policy = policy
+            .timeout(ms(300))
+            .jitter(if self.jitter { 0.1 } else { 0.0 });
+        let shared = (life.clone(), self.scripts.clone(), running.clone());
+        let handler = move |message: Message| {
+            let (life, scripts, running) = shared.clone();
+            async move {
+                running.fetch_add(1, SeqCst);
+                let _running = Running(running);
+                follow(&scripts, &message, &life).await
+            }
+        };
+        let consumer = Consumer::new(
+            queue.bind(Exchange::direct(ROUTE.0), ROUTE.1),
+            policy,
+            handler,
+        );
+        let consumer = consumer
+            .concurrency(self.concurrency)
+            .prefetch(self.prefetch);
+        match self.has_outage() {
+            true => consumer.pause_on_outage(2).erased(),
+            false => consumer.erased(),
+        }
+    }
+}
+
+struct Running(Arc<AtomicUsize>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+pub(super) fn properties(number: usize) -> BasicProperties {
+    let mut headers = FieldTable::default();
+    headers.insert("tenant".into(), from_text("a"));
+    let properties = BasicProperties::default().with_headers(headers);
+    properties.with_message_id(format!("id {number}").into())
+}
+
+async fn follow(scripts: &[Script], message: &Message, life: &Life) -> Result<(), Failure> {
+    let number: usize = str::from_utf8(message.body()).unwrap().parse().unwrap();
+    let (journal, attempt) = (&life.network.journal, message.attempt().number());
+    // A process that has been killed does nothing more.
+    let note = async |entry| match life.killed.is_cancelled() {
+        true => std::future::pending().await,
+        false => journal.note(entry),
+    };
+    note(Entry::Began(number, attempt)).await;
+    let route = (message.exchange(), message.routing_key());
+    if route != ROUTE || *message.properties() != properties(number) {
+        note(Entry::Altered(number)).await;
+    }
+    life.step().await;
+    sleep(life.network.up_to(20)).await;
+    let failure = match scripts[number] {
+        Script::Fail(failures) if attempt <= failures => Failure::retry("declined"),
+        Script::FailWithChosenDelay(failures) if attempt <= failures => {
+            Failure::retry_after(CHOSEN_DELAY, "later")
+        }
+        Script::FailInTheOutage if journal.elapsed() < OUTAGE => Failure::retry("down"),
+        Script::Panic | Script::Hang => Failure::retry("not returned"),
+        Script::Permanent => Failure::permanent("never"),
+        Script::Abort => {
+            if !life.killed.is_cancelled() {
+                life.kill(Fault::Abort);
+            }
+            return std::future::pending().await;
+        }
+        script => {
+            note(Entry::Done(number)).await;
+            return if script == Script::Discard {
+                Err(Failure::discard("spam"))
+            } else {
+                Ok(())
+            };
+        }
+    };
+    note(Entry::Failed(number, attempt)).await;
+    match scripts[number] {
+        // Unlike `panic!`, this prints nothing.
+        Script::Panic => std::panic::resume_unwind(Box::new("a bug")),
+        Script::Hang => std::future::pending().await,
+        _ => Err(failure),
+    }
+}
+
+async fn until_nothing_is_left(network: &Network, running: &AtomicUsize) {
+    let mut held_for = 0;
+    loop {
+        sleep(ms(70)).await;
+        let (ready, unacked) = network.broker.totals(&[PARKED, NEIGHBOUR]);
+        if ready + unacked == 0 {
+            return;
+        }
+        held_for = if unacked > 0 && running.load(SeqCst) == 0 {
+            held_for + 1
+        } else {
+            0
+        };
+        // That is longer than the longest delay but one.
+        if held_for == 6 {
+            network.journal.note(Entry::HeldWhileWaiting);
+        }
+    }
+}
