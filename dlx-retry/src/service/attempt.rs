@@ -2,11 +2,13 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use dlx_retry_syntax::format_duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, poll_immediate};
+use tokio::task::unconstrained;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tower::{BoxError, Service, ServiceExt};
 use tracing::{Instrument, Span, debug, warn};
@@ -16,7 +18,7 @@ use super::task::{Attempted, Task};
 use crate::engine::{Action, Engine, Event, Fault, SLOW};
 use crate::format::record::copy::MAX_ERROR;
 use crate::handler::{
-    Failure, MissingState, chain, decision_in, describe, record_failure, without_json,
+    Failure, MissingState, attempt_span, chain, decision_in, describe, record_failure, without_json,
 };
 use crate::model::{Disposition, Error};
 use crate::support::text::printable;
@@ -25,19 +27,32 @@ use crate::support::{now, step_aside};
 /// How long a handler that took `Cancellation` gets to stop after its timeout.
 const WIND_DOWN: Duration = Duration::from_secs(5);
 
-type Running = BoxFuture<'static, Result<(), BoxError>>;
+/// `None` if the delivery should no longer start, and an error if the service is broken.
+type Called = Result<Option<Running>, Error>;
+pub(super) type Running = BoxFuture<'static, Result<(), BoxError>>;
 
 impl Task {
-    pub(super) async fn attempt(&self, span: &Span, attempted: &mut Attempted) -> Action {
-        let called = AssertUnwindSafe(self.call(span)).catch_unwind();
-        let handler = match self.unless_stopped(called).await {
-            None | Some(Ok(Ok(None))) => return self.interrupted(),
-            Some(Ok(Err(error))) => return self.break_service(error, attempted),
-            Some(Ok(Ok(Some(handler)))) => handler,
-            Some(Err(panic)) => std::future::ready(Err(panicked(panic))).boxed(),
-        };
+    /// Gives `None` if it would have to wait.
+    pub(super) fn call_at_once(&self, attempted: &mut Attempted) -> Option<Action> {
+        let called = unconstrained(self.call(self.span(attempted))).now_or_never()?;
+        Some(self.note_call(called, attempted).0)
+    }
+
+    pub(super) async fn call_when_ready(&self, attempted: &mut Attempted) -> Action {
+        let called = self.unless_stopped(self.call(self.span(attempted))).await;
+        let (action, others_wait) = self.note_call(called.unwrap_or(Ok(None)), attempted);
         // The next in line is woken on this thread, which the handler may now block.
-        if self.handle_and_tell_if_others_wait(Event::Called).1 {
+        if others_wait {
+            step_aside().await;
+        }
+        action
+    }
+
+    pub(super) async fn attempt(&self, attempted: &mut Attempted) -> Action {
+        let handler = attempted.handler.take().expect("it has been called");
+        let span = self.span(attempted).clone();
+        // Tokio runs the task that was spawned last before those that were spawned with it.
+        if self.driver.begun.fetch_add(1, Relaxed) < attempted.number {
             step_aside().await;
         }
         let started = Instant::now();
@@ -63,13 +78,34 @@ impl Task {
         }
     }
 
-    /// Gives `None` if the delivery should no longer start.
-    async fn call(&self, span: &Span) -> Result<Option<Running>, Error> {
-        self.driver.queue.group.barrier.lifted().await;
-        let mut inner = self.driver.inner.lock().await;
-        inner.ready().await.map_err(unready)?;
-        let may_start = !self.stop().is_cancelled() && !self.acker.is_lost();
-        Ok(may_start.then(|| span.in_scope(|| inner.call(self.message.clone()))))
+    fn span<'a>(&self, attempted: &'a mut Attempted) -> &'a Span {
+        (attempted.span)
+            .get_or_insert_with(|| attempt_span(self.driver.queue.name(), &self.message))
+    }
+
+    async fn call(&self, span: &Span) -> Called {
+        let called = async {
+            self.driver.queue.group.barrier.lifted().await;
+            let mut inner = self.driver.inner.lock().await;
+            inner.ready().await.map_err(unready)?;
+            let may_start = !self.stop().is_cancelled() && !self.acker.is_lost();
+            Ok(may_start.then(|| span.in_scope(|| inner.call(self.message.clone()))))
+        };
+        let called = AssertUnwindSafe(called).catch_unwind().await;
+        called.unwrap_or_else(|panic| Ok(Some(std::future::ready(Err(panicked(panic))).boxed())))
+    }
+
+    /// Also gives whether another task may have been woken.
+    fn note_call(&self, called: Called, attempted: &mut Attempted) -> (Action, bool) {
+        match called {
+            Ok(Some(handler)) => {
+                attempted.handler = Some(handler);
+                attempted.number = self.driver.called.fetch_add(1, Relaxed);
+                self.handle_and_tell_if_others_wait(Event::Called)
+            }
+            Ok(None) => (self.interrupted(), false),
+            Err(error) => (self.break_service(error, attempted), false),
+        }
     }
 
     /// Gives `None` if a shutdown ran out of patience.

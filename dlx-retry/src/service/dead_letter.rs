@@ -168,16 +168,17 @@ impl DeadLetter {
     ) -> JoinHandle<Result<Outcome, Error>> {
         let (driver, ticket) = (&self.shared.driver, self.ticket.take());
         let Some(calls) = &driver.calls else {
-            return driver.spawn(Task::new(driver, delivery, acker, Job::new(source, now())).run());
+            return driver
+                .spawn(Task::new(driver, delivery, acker, Job::new(source, now())).start(None));
         };
         if driver.queue.has_aside_queue() || calls.run_one_at_a_time() {
             calls.begin(&delivery, &acker, &driver.queue.topology.names);
         }
-        let task = Task::new(driver, delivery, acker, Job::new(source, now())).with_ticket(ticket);
+        let task = Task::new(driver, delivery, acker, Job::new(source, now())).start(ticket);
         // The user may drop the service, and still await the call.
         let shared = self.shared.clone();
         driver.spawn(async move {
-            let outcome = task.run().await;
+            let outcome = task.await;
             if let Some(calls) = &shared.driver.calls {
                 calls.end().await;
             }

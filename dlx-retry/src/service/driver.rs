@@ -1,6 +1,7 @@
 //! What the tasks of one service share.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
@@ -31,6 +32,9 @@ pub(crate) struct Driver {
     pub(crate) engine: Arc<SharedEngine>,
     pub(crate) settings: Settings,
     pub(super) inner: tokio::sync::Mutex<Inner>,
+    /// How often it has been called, and how many of those futures have had their first turn.
+    pub(super) called: AtomicU64,
+    pub(super) begun: AtomicU64,
     pub(super) context: Arc<Context>,
     /// What is known of the user's loop. A worker has none.
     pub(super) calls: Option<Calls>,
@@ -69,6 +73,8 @@ impl Driver {
             refusals: Refusals::new(queue.name()),
             context: Arc::new(context),
             inner: inner.into(),
+            called: AtomicU64::new(0),
+            begun: AtomicU64::new(0),
             broken: SetOnce::new(),
             stop: draining.child_token(),
             give_up: CancellationToken::new(),

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
-use std::task::Poll;
+use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use futures_util::FutureExt;
@@ -15,12 +15,13 @@ use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span};
 
 use super::acker::Acker;
+use super::attempt::Running;
 use super::barrier::Hold;
 use super::driver::Driver;
 use super::isolation::IsolationGuard;
 use crate::engine::{Action, Event, Fault, Job, SLOW, Source};
 use crate::format::record::{Delivery, History, Received};
-use crate::handler::{Message, attempt_span};
+use crate::handler::Message;
 use crate::model::{Error, Outcome};
 use crate::support::{lock, now};
 
@@ -43,9 +44,13 @@ struct Held {
     is_finished: bool,
 }
 
-/// What an attempt leaves for the steps after it.
+/// What the steps of an attempt leave for those after them.
 #[derive(Default)]
 pub(super) struct Attempted {
+    pub(super) span: Option<Span>,
+    pub(super) handler: Option<Running>,
+    /// How many calls of the inner service came before this one.
+    pub(super) number: u64,
     pub(super) fault: Option<Box<Fault>>,
     pub(super) broke: Option<Error>,
 }
@@ -78,13 +83,6 @@ impl Task {
         task
     }
 
-    pub(super) fn with_ticket(self, ticket: Option<OwnedSemaphorePermit>) -> Self {
-        let mut held = lock(&self.held);
-        held.ticket = ticket.filter(|_| held.job.is_waiting());
-        drop(held);
-        self
-    }
-
     pub(super) fn isolated_by(self, guard: Option<IsolationGuard>) -> Self {
         lock(&self.held).isolation = guard;
         self
@@ -94,9 +92,29 @@ impl Task {
         lock(&self.held).job.awaits_isolation()
     }
 
-    /// Settles the delivery. It fails only if the service is broken.
-    pub(crate) async fn run(self) -> Result<Outcome, Error> {
+    /// As `run`, but it calls the inner service right now if it can. Deliveries that arrive
+    /// together then needn't wait for each other's tasks. If it cannot, it keeps `ticket` until it has.
+    pub(super) fn start(
+        mut self,
+        ticket: Option<OwnedSemaphorePermit>,
+    ) -> impl Future<Output = Result<Outcome, Error>> {
         let mut attempted = Attempted::default();
+        lock(&self.held).ticket = ticket.filter(|_| self.first_action == Action::WaitForTurn);
+        if self.first_action == Action::WaitForTurn {
+            self.first_action = self.handle(Event::Polled(Waker::noop()));
+        }
+        if self.first_action == Action::Call {
+            self.first_action = self.call_at_once(&mut attempted).unwrap_or(Action::Call);
+        }
+        self.run_from(attempted)
+    }
+
+    /// Settles the delivery. It fails only if the service is broken.
+    pub(crate) fn run(self) -> impl Future<Output = Result<Outcome, Error>> {
+        self.run_from(Attempted::default())
+    }
+
+    async fn run_from(self, mut attempted: Attempted) -> Result<Outcome, Error> {
         let settled = {
             let settling = AssertUnwindSafe(self.follow(self.first_action, &mut attempted));
             self.noting_slowness(pin!(settling.catch_unwind())).await
@@ -119,21 +137,19 @@ impl Task {
 
     /// The rare steps are boxed, which keeps the task for a success small.
     async fn follow(&self, mut action: Action, attempted: &mut Attempted) -> Outcome {
-        let mut span = Span::none();
         loop {
             action = match action {
                 Action::WaitForTurn => self.wait_for_turn().await,
-                Action::Call => {
-                    span = attempt_span(self.driver.queue.name(), &self.message);
-                    self.attempt(&span, attempted).await
-                }
+                Action::Call => self.call_when_ready(attempted).await,
+                Action::AwaitHandler => self.attempt(attempted).await,
                 Action::CheckQueue => {
                     let checked = self.driver.queue.unchanged_since(now().into());
                     self.handle(Event::QueueChecked(Box::pin(checked).await))
                 }
                 Action::Copy(plan) => {
+                    let span = attempted.span.clone().unwrap_or_else(Span::none);
                     let moved = self.make_move(plan, attempted.fault.as_deref());
-                    Box::pin(moved.instrument(span.clone())).await
+                    Box::pin(moved.instrument(span)).await
                 }
                 Action::Settle(settlement, outcome) => {
                     let tag = self.message.received().delivery.tag;
@@ -141,7 +157,7 @@ impl Task {
                     return if settled { outcome } else { Outcome::Abandoned };
                 }
                 Action::Abandon => return Outcome::Abandoned,
-                inner => unreachable!("{inner:?} is part of an attempt or a move"),
+                inner => unreachable!("{inner:?} is part of a move"),
             };
         }
     }
@@ -173,7 +189,7 @@ impl Task {
         // A pause has to see all that the loop holds, to count it or set it aside.
         let ticket = (held.ticket).take_if(|_| is_paused || !held.job.is_waiting());
         let others_wait = ticket.is_some() || next.is_some();
-        next.into_iter().for_each(std::task::Waker::wake);
+        next.into_iter().for_each(Waker::wake);
         (action, others_wait)
     }
 
