@@ -28,6 +28,7 @@ pub struct Proxy {
 struct State {
     accepted: AtomicUsize,
     open: AtomicUsize,
+    requests: AtomicUsize,
     cut_on_publish: AtomicBool,
     lose_publish: AtomicBool,
     faults: watch::Sender<Faults>,
@@ -76,6 +77,11 @@ impl Proxy {
     /// How many of them are still open.
     pub fn open_connections(&self) -> usize {
         self.state.open.load(SeqCst)
+    }
+
+    /// How many requests clients have sent, without publishes.
+    pub fn requests(&self) -> usize {
+        self.state.requests.load(SeqCst)
     }
 
     /// Drops every open connection.
@@ -198,6 +204,7 @@ impl Link {
         while let Some(mut bytes) = read(&mut socket).await {
             for (event, end) in frames.feed(&bytes) {
                 match event {
+                    Event::Request => drop(self.state.requests.fetch_add(1, SeqCst)),
                     Event::PublishBegins if self.state.cut_on_publish.swap(false, SeqCst) => {
                         self.doomed.store(true, SeqCst);
                     }

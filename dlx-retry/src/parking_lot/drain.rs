@@ -16,7 +16,7 @@ use super::handover::Handover;
 use super::pace::Pace;
 use super::reader::{self, Held, MAX_PAGE, PAGE_BYTES, Reader};
 use super::relapse::{Relapse, Tally};
-use super::replay::{Offer, Outgoing, Replayer};
+use super::replay::{Offer, ReplayCopy, Replayer};
 use super::{Ending, Parked, ParkingLot, Report, Run, Selection, lock, work_queue};
 use crate::model::{Error, ErrorKind};
 
@@ -260,7 +260,7 @@ impl<'a, 'run> Drain<'a, 'run> {
     async fn replay(
         &mut self,
         replayer: &'a Replayer<'a>,
-        copies: Vec<(Option<Held>, Outgoing)>,
+        copies: Vec<(Option<Held>, ReplayCopy)>,
         overlap: usize,
     ) -> Result<(), Error> {
         let now = Instant::now();

@@ -14,7 +14,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
 use super::reader::{self, Held};
-use super::replay::{Offer, Outgoing, Replayer};
+use super::replay::{Offer, ReplayCopy, Replayer};
 use super::safety::{Risk, Safety};
 use super::spillover::Spillover;
 use crate::model::{Error, ErrorKind, Refusal};
@@ -213,7 +213,7 @@ impl<'a> Handover<'a> {
         settle_replays(replays, pending, round).await
     }
 
-    async fn send(&mut self, copies: &[(i64, Outgoing)]) -> Result<Vec<Fate>, Error> {
+    async fn send(&mut self, copies: &[(i64, ReplayCopy)]) -> Result<Vec<Fate>, Error> {
         let began = Instant::now();
         let sent = join_all(copies.iter().map(|(_, copy)| self.replayer.send(copy))).await;
         let marks: Vec<_> = copies.iter().map(|(mark, _)| *mark).collect();
@@ -235,7 +235,7 @@ impl<'a> Handover<'a> {
 
     async fn leaves_promptly(
         &mut self,
-        copies: &[(i64, Outgoing)],
+        copies: &[(i64, ReplayCopy)],
         sent: Instant,
     ) -> Result<bool, Error> {
         let limits = self.safety.limits;

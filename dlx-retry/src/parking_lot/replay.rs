@@ -36,12 +36,12 @@ pub(super) struct Replayer<'a> {
 }
 
 /// A copy that is ready to go.
-pub(super) struct Outgoing {
+pub(super) struct ReplayCopy {
     pub(super) properties: BasicProperties,
     pub(super) body: bytes::Bytes,
 }
 
-impl Outgoing {
+impl ReplayCopy {
     /// At least what it counts against a length limit in bytes, which from 4.3 includes the headers.
     pub(super) fn size(&self) -> usize {
         self.body.len() + frame_size(&self.properties).unwrap_or_default()
@@ -50,7 +50,7 @@ impl Outgoing {
 
 /// A copy, when it may go, and the original that it replaces.
 pub(super) struct Offer {
-    pub(super) copy: Outgoing,
+    pub(super) copy: ReplayCopy,
     pub(super) due: Option<Instant>,
     pub(super) held: Option<Held>,
 }
@@ -69,8 +69,8 @@ impl<'a> Replayer<'a> {
         }
     }
 
-    pub(super) fn prepare(&self, message: Parked) -> Result<Outgoing, Error> {
-        Ok(Outgoing {
+    pub(super) fn prepare(&self, message: Parked) -> Result<ReplayCopy, Error> {
+        Ok(ReplayCopy {
             properties: properties(&message, self.names, self.reading.peer().frame_max)?,
             body: message.body,
         })
@@ -78,19 +78,19 @@ impl<'a> Replayer<'a> {
 
     /// The broker refuses a body over its size limit by closing the channel, which leaves other
     /// copies unconfirmed. So one that might be too large is sent alone.
-    pub(super) fn may_be_too_large(&self, copy: &Outgoing) -> bool {
+    pub(super) fn may_be_too_large(&self, copy: &ReplayCopy) -> bool {
         copy.body.len() > self.largest.load(Ordering::Relaxed)
     }
 
     /// The same copy with a new mark, and that mark.
-    pub(super) fn marked(&self, copy: &Outgoing) -> (i64, Outgoing) {
+    pub(super) fn marked(&self, copy: &ReplayCopy) -> (i64, ReplayCopy) {
         let count = self.marks.fetch_add(1, Ordering::Relaxed);
         let mark = i64::from(self.run) << 32 | i64::from(count);
         let mut table = copy.properties.headers().clone().unwrap_or_default();
         table.insert(MARK.into(), mark.into());
         let (properties, body) = (copy.properties.clone(), copy.body.clone());
         let properties = properties.with_headers(table);
-        (mark, Outgoing { properties, body })
+        (mark, ReplayCopy { properties, body })
     }
 
     pub(super) fn mark_of(properties: &BasicProperties) -> Option<i64> {
@@ -101,11 +101,11 @@ impl<'a> Replayer<'a> {
         Self::mark_of(properties).is_some_and(|mark| mark >> 32 == i64::from(self.run))
     }
 
-    pub(super) async fn send(&self, copy: &Outgoing) -> Result<(), Error> {
+    pub(super) async fn send(&self, copy: &ReplayCopy) -> Result<(), Error> {
         self.send_to(&self.names.work, copy).await
     }
 
-    pub(super) async fn send_to(&self, queue: &str, copy: &Outgoing) -> Result<(), Error> {
+    pub(super) async fn send_to(&self, queue: &str, copy: &ReplayCopy) -> Result<(), Error> {
         let publish = Publish {
             exchange: &self.names.moves,
             routing_key: queue,

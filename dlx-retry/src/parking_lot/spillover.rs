@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use lapin::types::{AMQPValue, FieldTable};
 
-use super::replay::{Outgoing, Replayer};
+use super::replay::{ReplayCopy, Replayer};
 use super::safety::Risk;
 use crate::engine::Settlement;
 use crate::format::record::copy::{ParkedStamp, Stamp, copy};
@@ -34,7 +34,7 @@ pub(super) struct Spillover<'a> {
 /// A message that came to us, and isn't the copy of one that we hold.
 pub(super) struct Kept {
     pub(super) delivery: Delivery,
-    pub(super) copy: Outgoing,
+    pub(super) copy: ReplayCopy,
     /// Whether it is a replayed message that a worker took and gave back.
     replayed: bool,
 }
@@ -136,7 +136,7 @@ impl<'a> Spillover<'a> {
     }
 
     /// As a worker's move, it keeps the message's route and its counts. With a cause it is parked.
-    fn copy_of(&self, delivery: &Delivery, cause: Option<&Cause>) -> Option<Outgoing> {
+    fn copy_of(&self, delivery: &Delivery, cause: Option<&Cause>) -> Option<ReplayCopy> {
         let (names, delivered) = (self.replayer.names, &delivery.properties);
         let envelope = delivery.envelope();
         let history = History::read(names, envelope);
@@ -165,7 +165,7 @@ impl<'a> Spillover<'a> {
         let original = original_properties(&history, delivered);
         let original = original.as_ref().unwrap_or(delivered);
         let copy = copy(original, stamp, self.replayer.frame_max);
-        (copy.whole && !history.unreadable).then(|| Outgoing {
+        (copy.whole && !history.unreadable).then(|| ReplayCopy {
             properties: copy.properties,
             body: delivery.body.clone(),
         })

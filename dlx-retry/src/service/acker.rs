@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use lapin::options::{BasicAckOptions, BasicNackOptions};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use super::ack_sink::ChannelScope;
 use crate::engine::Settlement;
@@ -12,6 +14,8 @@ use crate::transport::Channel;
 
 /// How often a channel is asked whether it is open, where nobody tells us.
 const LIVENESS_POLL: Duration = Duration::from_millis(50);
+/// How long a settlement may take to be written once the grace has run out.
+const LAST_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub(crate) enum Acker {
@@ -51,20 +55,37 @@ impl Acker {
             return scope.lost.cancelled().await;
         }
         while !self.is_lost() {
-            tokio::time::sleep(LIVENESS_POLL).await;
+            sleep(LIVENESS_POLL).await;
         }
     }
 
-    /// Gives `false` if the channel is gone.
-    pub(super) async fn settle(&self, tag: u64, settlement: Settlement) -> bool {
-        match self {
-            Self::Batched(scope) => scope.settle(tag, settlement),
-            Self::Single(channel, settled) => {
-                settled.store(true, Ordering::Relaxed);
-                channel.settle(tag, settlement, false).await.is_ok()
+    /// Gives `false` if the channel is gone, or still takes nothing soon after `give_up`.
+    pub(super) async fn settle(
+        &self,
+        tag: u64,
+        settlement: Settlement,
+        give_up: &CancellationToken,
+    ) -> bool {
+        let written = async {
+            match self {
+                Self::Batched(scope) => scope.settle(tag, settlement),
+                Self::Single(channel, settled) => {
+                    settled.store(true, Ordering::Relaxed);
+                    channel.settle(tag, settlement, false).await.is_ok()
+                }
+                // lapin reports a dead channel as `Ok(false)`.
+                Self::Lapin(acker) => Box::pin(settle_with(acker, settlement)).await == Ok(true),
             }
-            // lapin reports a dead channel as `Ok(false)`.
-            Self::Lapin(acker) => Box::pin(settle_with(acker, settlement)).await == Ok(true),
+        };
+        // An alarm blocks a connection that has published, and it then writes nothing.
+        let too_late = async {
+            Box::pin(give_up.cancelled()).await;
+            Box::pin(sleep(LAST_PATIENCE)).await;
+        };
+        tokio::select! {
+            biased;
+            written = written => written,
+            () = too_late => false,
         }
     }
 }

@@ -123,7 +123,7 @@ mod tests {
     }
 
     async fn ack(acker: Acker) {
-        assert!(acker.settle(0, Settlement::Ack).await);
+        assert!(acker.settle(0, Settlement::Ack, &Default::default()).await);
     }
 
     #[tokio::test]

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use super::acker::Acker;
 use super::driver::Driver;
 use super::task::Task;
-use crate::engine::{Job, Source};
+use crate::engine::{Job, Settlement, Source};
 use crate::format::record::Delivery;
 use crate::model::{Counts, Error};
 use crate::support::now;
@@ -24,7 +24,7 @@ pub(super) struct Fetcher<'a> {
 pub(super) struct Fetched<'a> {
     driver: &'a Arc<Driver>,
     pub(super) delivery: Delivery,
-    pub(super) acker: Acker,
+    acker: Acker,
 }
 
 impl<'a> Fetcher<'a> {
@@ -78,6 +78,11 @@ impl<'a> Fetcher<'a> {
 }
 
 impl Fetched<'_> {
+    pub(super) async fn requeue(self) {
+        let (tag, give_up) = (self.delivery.tag, &self.driver.give_up);
+        self.acker.settle(tag, Settlement::Requeue, give_up).await;
+    }
+
     pub(super) fn into_task(self, source: Source) -> Task {
         self.into_task_for(Job::new(source, now()))
     }

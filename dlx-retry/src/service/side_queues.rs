@@ -8,7 +8,6 @@ use super::activity::Rounds;
 use super::fetcher::{Fetched, Fetcher};
 use super::log_once::LogOnce;
 use super::queue::{ManagedQueue, Sign};
-use crate::engine::Settlement;
 use crate::format::topology::SideQueue;
 use crate::model::{Error, ErrorKind};
 use crate::transport::pause_after_refusals;
@@ -93,7 +92,7 @@ pub(super) async fn take_own<'a>(
         Some(got) if got.delivery.exchange.as_str() != queue.topology.names.way_into(side) => {
             queue.note_sign(side, Sign::ForeignMessage);
             // If this fails the channel is gone, which returns the message too.
-            (got.acker.settle(got.delivery.tag, Settlement::Requeue)).await;
+            got.requeue().await;
             Ok(None)
         }
         got => Ok(got),

@@ -153,7 +153,10 @@ impl Task {
                 }
                 Action::Settle(settlement, outcome) => {
                     let tag = self.message.received().delivery.tag;
-                    let settled = self.acker.settle(tag, settlement).await;
+                    let settled = self
+                        .acker
+                        .settle(tag, settlement, &self.driver.give_up)
+                        .await;
                     return if settled { outcome } else { Outcome::Abandoned };
                 }
                 Action::Abandon => return Outcome::Abandoned,
@@ -272,6 +275,10 @@ impl Task {
             engine.finish(&mut held.job, self.message.received(), outcome);
         });
         (held.isolation, held.ticket) = (None, None);
+        if outcome != Outcome::Handled {
+            // A queue that was empty may now hold it, and has to be kept in use.
+            driver.queue.activity.note();
+        }
         if let Some(hold) = held.barrier.take() {
             // A crash before the broker has read the ack would double the message.
             let (queue, stop) = (driver.queue.clone(), self.stop().clone());

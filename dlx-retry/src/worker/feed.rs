@@ -39,13 +39,12 @@ impl Feed {
         // whose prefetch has to change ends only once there is another.
         let mut outgoing: Option<Subscription> = None;
         let result = loop {
-            let subscribed = Box::pin(self.subscribe(outgoing.is_some(), is_in_trouble));
+            let subscribed = Box::pin(self.subscribe(outgoing.is_some(), &mut is_in_trouble));
             let error = match driver.stop.run_until_cancelled(subscribed).await {
                 None => break Ok(()),
                 Some(Err(error)) if !has_consumed && !error.is_transient() => break Err(error),
                 Some(Err(error)) => {
                     self.standby.has_started(self.source);
-                    is_in_trouble = error.refusal().is_some() || is_in_trouble;
                     outgoing.take_if(|outgoing| !outgoing.channel.is_open());
                     if self.source == Source::AsideQueue && error.kind() == ErrorKind::NotFound {
                         driver.queue.request_repair();
@@ -100,7 +99,11 @@ impl Feed {
     }
 
     /// Declares or repairs what is needed first, unless this only `replaces` a subscription.
-    async fn subscribe(&self, replaces: bool, is_in_trouble: bool) -> Result<Subscription, Error> {
+    async fn subscribe(
+        &self,
+        replaces: bool,
+        is_in_trouble: &mut bool,
+    ) -> Result<Subscription, Error> {
         let queue = &self.service.driver().queue;
         if self.source == Source::AsideQueue && !replaces {
             self.standby.until_active(true).await;
@@ -110,10 +113,14 @@ impl Feed {
             false => queue.control.connection().await?,
         };
         // If the broker allows no further connection, the shared one has to do.
-        if let Some(spare) = queue.group.spare_link().filter(|_| is_in_trouble) {
+        if let Some(spare) = queue.group.spare_link().filter(|_| *is_in_trouble) {
             connection = spare.connection().await.unwrap_or(connection);
         }
-        Subscription::open(&self.service, self.source, self.queue_name(), &connection).await
+        let opened = Subscription::open(&self.service, self.source, self.queue_name(), &connection);
+        opened.await.inspect_err(|error| {
+            // Any other fault is the connection's, and the spare one may have run out of channels.
+            *is_in_trouble = error.refusal().is_some() || connection.retired().is_cancelled();
+        })
     }
 
     async fn prepare(&self) -> Result<Arc<Connection>, Error> {

@@ -1,6 +1,8 @@
-//! Finding publishes in the bytes that an AMQP client sends.
+//! Finding requests and publishes in the bytes that an AMQP client sends.
 
 pub(super) enum Event {
+    /// A method other than a publish, or one write in another protocol.
+    Request,
     PublishBegins,
     ContentEnds,
 }
@@ -34,7 +36,7 @@ impl Frames {
     pub(super) fn feed(&mut self, bytes: &[u8]) -> Vec<(Event, usize)> {
         let mut events = Vec::new();
         if self.stage == Stage::Opaque {
-            return events;
+            return vec![(Event::Request, bytes.len())];
         }
         let mut buffer = std::mem::take(&mut self.pending);
         let earlier = buffer.len();
@@ -70,6 +72,7 @@ impl Frames {
                 *publishing = channel;
                 return Some(Event::PublishBegins);
             }
+            METHOD => return Some(Event::Request),
             HEADER if channel == *publishing => {
                 *left = u64::from_be_bytes(*payload.get(4..)?.first_chunk()?);
             }

@@ -1,6 +1,7 @@
 //! Memory and disk alarms, which block every connection that publishes.
 
 use dlx_retry_tests::calls::fail_unless_good;
+use tower::{Service, ServiceExt};
 
 use crate::prelude::*;
 
@@ -79,4 +80,38 @@ async fn good_messages_flow_during_an_alarm_and_the_bad_one_is_parked_after_it()
         }
         assert_eq!(calls.count(), 41);
     }
+}
+
+#[tokio::test]
+async fn a_drain_ends_though_an_alarm_blocks_the_users_own_connection() {
+    let (scene, calls) = (
+        Scene::on(Broker::start().await.unwrap()).await,
+        Calls::default(),
+    );
+    let consumer = calls.consumer(&scene.queue, quick(), |_| std::future::pending());
+    let mut service = consumer.into_service(scene.broker.url()).await.unwrap();
+    scene.publish("slow").await;
+    let connection = lapin::Connection::connect(scene.broker.url(), Default::default());
+    let connection = connection.await.unwrap();
+    let channel = connection.create_channel().await.unwrap();
+    let get = || async {
+        channel
+            .basic_get(scene.queue.as_str().into(), Default::default())
+            .await
+            .unwrap()
+    };
+    let delivery = until("the message", get).await.delivery;
+    let call = service.ready().await.unwrap().call(delivery);
+    calls.reach(1).await;
+
+    scene.broker.ctl(&ALARMS[1].0).await.unwrap();
+    let blocked = || async {
+        let (options, properties) = Default::default();
+        let sent = channel.basic_publish("".into(), "nowhere".into(), options, b"", properties);
+        let _ = tokio::time::timeout(ms(100), sent).await;
+        connection.status().blocked().then_some(())
+    };
+    until("the connection to be blocked", blocked).await;
+    within("the drain", service.drain_within(ms(0))).await;
+    assert_eq!(call.await, Ok(Outcome::Abandoned));
 }

@@ -32,7 +32,7 @@ struct Leases<'a> {
     /// The worker's connection when `failures` happened. A new one may have other permissions.
     connection: Weak<Connection>,
     failures: HashMap<String, Failures>,
-    /// The queues that were empty when last looked at.
+    /// The queues that were empty at the last round, if the consumer was idle then.
     empty: HashSet<String>,
 }
 
@@ -82,7 +82,8 @@ impl Leases<'_> {
             }
             let found = declarer.find_queue(&name).await;
             let is_empty = found.as_ref().is_ok_and(|found| found.ready == 0);
-            match is_empty {
+            // After activity a message may still be on its way, so only an idle round believes it.
+            match is_empty && !empty_too {
                 true => self.empty.insert(name.clone()),
                 false => self.empty.remove(&name),
             };

@@ -13,7 +13,7 @@ use super::on_a_paused_clock;
 use super::scenario::ms;
 use super::story::Entry;
 use crate::format::record::Delivery;
-use crate::handler::Message;
+use crate::handler::{Failure, Message};
 use crate::model::Policy;
 use crate::service::{Consumer, Inner};
 use crate::support::lock;
@@ -65,6 +65,9 @@ impl Site {
             let (life, is_down) = shared.clone();
             async move {
                 let says = |word| str::from_utf8(message.body()).unwrap().contains(word);
+                if says("once") && message.attempt().number() == 1 {
+                    return Err(Failure::retry_after(ms(100), "so that it publishes").into());
+                }
                 sleep(if says("long") { JOB } else { ms(1) }).await;
                 if says("abort") && !life.killed.is_cancelled() {
                     life.kill(Fault::Abort);
@@ -235,19 +238,32 @@ fn three_hundred_idle_consumers_share_six_connections_and_ask_little() {
     let names = Vec::from_iter(queues.iter().map(String::as_str));
     Site::run(Host::OneWorker, &names, None, async |site| {
         for queue in &queues {
-            site.publish(queue, "bad", 1);
+            site.publish(queue, "once", 1);
         }
-        sleep(Duration::from_secs(400)).await;
-        assert!(
-            queues
-                .iter()
-                .take(3)
-                .all(|queue| site.parked(queue) == ["bad"])
-        );
+        sleep(Duration::from_secs(100)).await;
         assert_eq!(site.network.connections.load(SeqCst), 6);
         let before = site.network.calls.load(SeqCst);
         sleep(Duration::from_secs(150)).await;
         let each_second = (site.network.calls.load(SeqCst) - before) / 150;
         assert!(each_second <= 30, "{each_second}");
+    });
+}
+
+#[test]
+fn an_idle_consumer_in_a_large_worker_still_keeps_a_queue_with_messages_in_use() {
+    let queues = Vec::from_iter((0..60).map(|number| format!("q{number}")));
+    let names = Vec::from_iter(queues.iter().map(String::as_str));
+    Site::run(Host::OneWorker, &names, None, async |site| {
+        sleep(Duration::from_secs(100)).await;
+        site.publish("q0", "long bad", 1);
+        while site.parked("q0").is_empty() {
+            sleep(Duration::from_secs(5)).await;
+        }
+        sleep(Duration::from_secs(31)).await;
+        for _ in 0..30 {
+            let last_visit = lock(&site.network.visits)["q0.parked"];
+            assert!(last_visit.elapsed() <= Duration::from_secs(31));
+            sleep(Duration::from_secs(10)).await;
+        }
     });
 }

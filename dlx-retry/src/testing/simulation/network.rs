@@ -1,9 +1,11 @@
 //! Stands between each process and the broker, and injects faults before or after any call.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
+use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
@@ -43,6 +45,8 @@ pub(super) struct Network {
     alarm_until: Mutex<Instant>,
     pub(super) calls: AtomicUsize,
     pub(super) connections: AtomicUsize,
+    /// When each queue was last kept in use.
+    pub(super) visits: Mutex<BTreeMap<String, Instant>>,
 }
 
 /// One process, from its start to its end.
@@ -76,6 +80,7 @@ impl Network {
             alarm_until: Instant::now().into(),
             calls: AtomicUsize::new(0),
             connections: AtomicUsize::new(0),
+            visits: Mutex::default(),
         })
     }
 
@@ -200,12 +205,24 @@ impl Transport for Faulty {
         })
     }
 
-    fn visitor<'a>(&'a self, name: &'a str, beside: &'a Peer) -> Reply<'a, Box<dyn Visitor>> {
-        self.0.network.broker.visitor(name, beside)
+    fn visitor<'a>(&'a self, _: &'a str, _: &'a Peer) -> Reply<'a, Box<dyn Visitor>> {
+        Box::pin(async { Ok(Box::new(Faulty(self.0.clone())) as _) })
     }
 
     fn now(&self) -> SystemTime {
         self.0.network.broker.now()
+    }
+}
+
+impl Visitor for Faulty {
+    fn visit<'a>(&'a mut self, queue: &'a str) -> Reply<'a, ()> {
+        self.0.network.calls.fetch_add(1, Ordering::Relaxed);
+        lock(&self.0.network.visits).insert(queue.into(), Instant::now());
+        Box::pin(async { Ok(()) })
+    }
+
+    fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async {})
     }
 }
 
