@@ -31,7 +31,7 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95.0 --profile minimal && rustup default 1.95.0
       - run: docker pull --quiet "$DLX_RETRY_TEST_IMAGE"
-      - run: cargo test --workspace --locked --no-fail-fast --lib --test broker --test cli
+      - run: cargo test --workspace --locked --no-fail-fast --lib --test broker --test whole_process --test cli
 
   minimum-rust:
     runs-on: ubuntu-latest

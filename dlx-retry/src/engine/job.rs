@@ -73,10 +73,14 @@ pub(super) struct Moving {
 /// No handler starts until a redelivered message has been moved, since one more crash could make
 /// the broker delete it.
 #[derive(Debug)]
-pub(super) struct BarrierHold {
+pub(crate) struct BarrierHold {
+    /// Whether its count has begun to rise on a queue that may delete it. That holds up every
+    /// consumer in the process. Otherwise a crash would only double it, and only its own worker waits.
+    pub(crate) may_be_deleted: bool,
     /// Whether that holds even if the move is stuck.
     pub(super) near_limit: bool,
-    pub(super) cause: Option<Error>,
+    /// Why it will last, if it will.
+    pub(crate) cause: Option<Error>,
 }
 
 impl Job {
@@ -127,16 +131,15 @@ impl Job {
         matches!(self.state, State::Waiting)
     }
 
-    /// Whether no handler may start, and why, if that will last.
-    pub(crate) fn holds_barrier(&self) -> Option<Option<&Error>> {
-        self.barrier.as_ref().map(|hold| hold.cause.as_ref())
+    pub(crate) fn barrier_hold(&self) -> Option<&BarrierHold> {
+        self.barrier.as_ref()
     }
 
-    /// Whether it is a suspect that was put back, to run when nothing else does.
-    pub(crate) fn awaits_isolation(&self) -> bool {
-        let State::Moving(moving) = &self.state else {
-            return false;
-        };
-        moving.plan.to == Destination::Suspects && moving.plan.interruptions > 0
+    /// The move that it is making, if it is.
+    pub(crate) fn plan(&self) -> Option<Move> {
+        match &self.state {
+            State::Moving(moving) => Some(moving.plan),
+            _ => None,
+        }
     }
 }

@@ -73,10 +73,11 @@ impl Engine {
         self.outage.as_ref().is_some_and(Outage::is_paused)
     }
 
-    /// Begins a round of tries in a pause. `ready` is how many messages wait in the broker.
-    pub(crate) fn begin_round(&mut self, ready: usize) {
+    /// Begins a round of tries in a pause. `ready` is how many messages wait in the broker, and
+    /// `unseen` how many more may wait in the user's loop.
+    pub(crate) fn begin_round(&mut self, ready: usize, unseen: usize, now: Instant) {
         if let Some(outage) = &mut self.outage {
-            outage.begin_round(ready + self.scheduler.waiting());
+            outage.begin_round(ready + self.scheduler.waiting(), unseen, now);
         }
     }
 

@@ -214,8 +214,8 @@ impl Step<'_> {
     /// What else to do, now that the copy is known not to get through.
     fn instead_of_waiting(&mut self, cause: &Error, is_draining: bool) -> Option<IfStuck> {
         // An oversized message would hold up the others for ever, to no end.
-        let may_be_deleted = |hold: &BarrierHold| hold.near_limit && !cause.is_too_large();
-        self.job.barrier.take_if(|hold| !may_be_deleted(hold));
+        let lasts = |hold: &BarrierHold| hold.near_limit && !cause.is_too_large();
+        self.job.barrier.take_if(|hold| !lasts(hold));
         if let Some(hold) = &mut self.job.barrier {
             hold.cause = Some(cause.clone().context(
                 "a crash could make the broker delete a redelivered message that cannot be moved",

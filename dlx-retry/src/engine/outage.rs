@@ -5,12 +5,14 @@
 //! that fails again after many others have succeeded is known to be bad.
 
 use std::collections::HashMap;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use crate::format::record::{Arrival, Received};
 
 /// The most messages that one round of tries is spread over.
 const REACH: usize = 1000;
+/// A round passes over no more after this long, so that slow moves don't keep its tries waiting.
+const PASSING_TIME: Duration = Duration::from_secs(5);
 /// Messages that went to other workers are never seen again, so the list is dropped when it is full.
 const REMEMBERED: usize = 1 << 16;
 
@@ -51,7 +53,8 @@ pub(crate) struct Outage {
     rounds_since_success: u32,
     /// The backlog at the last round of this pause.
     last_backlog: usize,
-    last_tried: Option<(u64, Option<SystemTime>)>,
+    /// The last message that had a turn in this pause, and how many it had had just before.
+    last_probed: Option<((u64, SystemTime), usize)>,
     /// All successes so far, which serves as a clock.
     successes: u64,
     /// Those since a message last failed that had not been seen before.
@@ -77,6 +80,9 @@ struct Round {
     position: usize,
     tried: usize,
     is_waiting_for_result: bool,
+    began: Instant,
+    /// If at most one message is in sight: how many may be out of sight.
+    unseen_beside_one: Option<usize>,
 }
 
 impl OutageSettings {
@@ -102,7 +108,7 @@ impl Outage {
             round: None,
             rounds_since_success: 0,
             last_backlog: 0,
-            last_tried: None,
+            last_probed: None,
             successes: 0,
             unbroken_successes: 0,
             last_healthy: 0,
@@ -117,14 +123,15 @@ impl Outage {
     /// The streak stays, so that unless a success comes first, the next failure pauses again.
     pub(crate) fn resume(&mut self) {
         (self.is_paused, self.round) = (false, None);
-        (self.last_backlog, self.last_tried) = (0, None);
+        (self.last_backlog, self.last_probed) = (0, None);
     }
 
     pub(crate) fn wait_before_round(&self) -> Duration {
         self.settings.wait(self.rounds_since_success)
     }
 
-    pub(crate) fn begin_round(&mut self, backlog: usize) {
+    pub(crate) fn begin_round(&mut self, in_sight: usize, unseen: usize, now: Instant) {
+        let backlog = in_sight + unseen;
         // Passing over costs a move for each message, so it is done only if there are new ones.
         let has_new = backlog > std::mem::replace(&mut self.last_backlog, backlog);
         let tries = backlog.clamp(1, self.settings.threshold);
@@ -136,6 +143,8 @@ impl Outage {
             position: 0,
             tried: 0,
             is_waiting_for_result: false,
+            began: now,
+            unseen_beside_one: (in_sight <= 1).then_some(unseen),
         });
     }
 
@@ -151,8 +160,19 @@ impl Outage {
     }
 
     /// `None` unless it is paused.
-    pub(super) fn begin_probe(&mut self, message: &Received) -> Option<Probe> {
+    pub(super) fn begin_probe(&mut self, message: &Received, now: Instant) -> Option<Probe> {
         let round = self.round.as_mut()?;
+        if round.length > round.tries && now > round.began + PASSING_TIME {
+            // The next round goes on from here.
+            (round.length, self.last_backlog) = (round.tries, 0);
+        }
+        // Messages with the same body differ in when they first failed.
+        let identity = (message.history.first_failure).map(|at| (message.fingerprint(), at));
+        let repeats = match self.last_probed {
+            Some((last, repeats)) if Some(last) == identity => repeats + 1,
+            _ => 0,
+        };
+        self.last_probed = identity.map(|identity| (identity, repeats));
         let next_try = round.tried * (round.length - 1) / (round.tries - 1).max(1);
         round.is_waiting_for_result = true;
         round.position += 1;
@@ -163,9 +183,7 @@ impl Outage {
         }
         round.tried += 1;
         // One message that keeps failing by itself is a bad message, and spends its retries.
-        let identity = (message.fingerprint(), message.history.first_failure);
-        let again = self.last_tried.replace(identity) == Some(identity);
-        let charged = again && self.last_backlog <= 1;
+        let charged = (round.unseen_beside_one).is_some_and(|unseen| repeats > unseen);
         Some(Probe::Try { charged })
     }
 

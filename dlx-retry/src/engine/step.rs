@@ -165,6 +165,7 @@ impl<'a> Step<'a> {
             self.job.source == Source::Returning && facts.history.noted_interruptions > 0;
         if (redelivered && plan.is_some()) || returns_after_crash {
             self.job.barrier = Some(BarrierHold {
+                may_be_deleted: facts.may_be_deleted(survived),
                 near_limit: facts.is_near_delivery_limit(survived),
                 cause: None,
             });
@@ -209,7 +210,8 @@ impl<'a> Step<'a> {
             scheduler.wake_when_due(&self.job.place, waker);
             return Action::WaitForTurn;
         }
-        self.job.probe = (outage.as_mut()).and_then(|outage| outage.begin_probe(self.message));
+        self.job.probe = (outage.as_mut())
+            .and_then(|outage| outage.begin_probe(self.message, self.situation.now));
         if self.job.probe != Some(Probe::PassOver) {
             return Action::Call;
         }

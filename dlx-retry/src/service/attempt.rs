@@ -85,7 +85,10 @@ impl Task {
 
     async fn call(&self, span: &Span) -> Called {
         let called = async {
-            self.driver.queue.group.barrier.lifted().await;
+            let barriers = self.driver.queue.group.barriers();
+            while let Some(barrier) = barriers.iter().find(|barrier| barrier.stands()) {
+                barrier.lifted().await;
+            }
             let mut inner = self.driver.inner.lock().await;
             inner.ready().await.map_err(unready)?;
             let may_start = !self.stop().is_cancelled() && !self.acker.is_lost();

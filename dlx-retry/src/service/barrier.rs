@@ -28,10 +28,14 @@ impl Barrier {
         Hold(self.clone())
     }
 
+    pub(super) fn stands(&self) -> bool {
+        self.holds.load(Ordering::SeqCst) > 0
+    }
+
     pub(super) async fn lifted(&self) {
-        while self.holds.load(Ordering::SeqCst) > 0 {
+        while self.stands() {
             let lifted = self.lifted.notified();
-            if self.holds.load(Ordering::SeqCst) > 0 {
+            if self.stands() {
                 lifted.await;
             }
         }

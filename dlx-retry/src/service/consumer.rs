@@ -217,17 +217,29 @@ where
     /// use tower::{Service, ServiceExt};
     /// # #[dead_letter] async fn charge() -> anyhow::Result<()> { Ok(()) }
     ///
-    /// async fn run(url: &str, channel: lapin::Channel) -> anyhow::Result<()> {
-    ///     let mut service = charge::on("orders").concurrency(8).into_service(url).await?;
-    ///
+    /// async fn run(url: &str, channel: lapin::Channel, shutdown: impl Future) -> anyhow::Result<()> {
+    ///     let mut service = charge::on("orders").into_service(url).await?;
     ///     channel.basic_qos(service.prefetch(), Default::default()).await?;
     ///     let mut deliveries = channel
-    ///         .basic_consume("orders".into(), "".into(), Default::default(), Default::default())
+    ///         .basic_consume("orders".into(), "charge".into(), Default::default(), Default::default())
     ///         .await?;
-    ///     // Cancelling the consumer from elsewhere ends the loop.
-    ///     while let Some(delivery) = deliveries.next().await {
-    ///         tokio::spawn(service.ready().await?.call(delivery?));
-    ///     }
+    ///
+    ///     let draining = service.clone();
+    ///     let stop = async {
+    ///         shutdown.await;
+    ///         let cancelled = channel.basic_cancel("charge".into(), Default::default()).await;
+    ///         // From here on, the service hands back whatever the loop still has.
+    ///         draining.drain().await;
+    ///         anyhow::Ok(cancelled?)
+    ///     };
+    ///     let feed = async {
+    ///         while let Some(delivery) = deliveries.next().await {
+    ///             tokio::spawn(service.ready().await?.call(delivery?));
+    ///         }
+    ///         anyhow::Ok(())
+    ///     };
+    ///     tokio::try_join!(stop, feed)?;
+    ///     // Waits for the last of those, before the channel closes.
     ///     service.drain().await;
     ///     Ok(())
     /// }

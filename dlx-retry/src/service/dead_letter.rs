@@ -117,8 +117,11 @@ impl DeadLetter {
     /// Shuts down as a [`Worker`](crate::Worker) does. Running handlers are told to finish and get 25
     /// seconds. What is unfinished then, or has not started, goes back to its queue at no cost.
     ///
-    /// Cancel your consumer first, and close your channel afterwards. A later call hands its
-    /// delivery back unrun. Dropping the future ends the grace at once.
+    /// Cancel your consumer first, and drain on a clone while your loop goes on: each later call
+    /// hands its delivery back unrun. Once the loop has ended, drain again to wait for those, and
+    /// then close your channel. [`Consumer::into_service`](crate::Consumer::into_service) shows it.
+    ///
+    /// Dropping the future ends the grace at once.
     pub async fn drain(&self) {
         self.drain_within(GRACE).await;
     }
@@ -171,6 +174,9 @@ impl DeadLetter {
             return driver
                 .spawn(Task::new(driver, delivery, acker, Job::new(source, now())).start(None));
         };
+        // The inner service may be called right here, and the user's loop may run on another executor.
+        let _runtime = driver.runtime.enter();
+        let redelivered = delivery.redelivered;
         if driver.queue.has_aside_queue() || calls.run_one_at_a_time() {
             calls.begin(&delivery, &acker, &driver.queue.topology.names);
         }
@@ -179,7 +185,8 @@ impl DeadLetter {
         let shared = self.shared.clone();
         driver.spawn(async move {
             let outcome = task.await;
-            if let Some(calls) = &shared.driver.calls {
+            // More redeliveries may wait behind this one, and must be moved before anything runs.
+            if let Some(calls) = shared.driver.calls.as_ref().filter(|_| !redelivered) {
                 calls.end().await;
             }
             outcome

@@ -78,6 +78,11 @@ impl Group {
         })
     }
 
+    /// Its own barrier, and the one for the whole process.
+    pub(super) fn barriers(&self) -> [&Arc<Barrier>; 2] {
+        [&self.barrier, &self.options.process.barrier]
+    }
+
     /// The next consumer's links, for consuming and for publishing.
     pub(super) fn links(&self, queue: &str) -> (Link, Link) {
         let index = self.links_given.fetch_add(1, Ordering::Relaxed);

@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::timeout;
 
+use super::barrier::Barrier;
 use super::shared_engine::SharedEngine;
 use crate::engine::{Engine, IsolationPlan};
 use crate::support::lock;
@@ -16,6 +17,7 @@ use crate::support::lock;
 #[derive(Default)]
 pub(crate) struct Process {
     members: Mutex<Members>,
+    pub(super) barrier: Arc<Barrier>,
     one_at_a_time: Arc<tokio::sync::Mutex<()>>,
     /// Held from the fetch of a suspect until it has run for a moment. One that crashes at once
     /// would otherwise take with it the suspects that other consumers fetched in the same instant.

@@ -6,9 +6,11 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
+use super::calls::Calls;
 use super::driver::Driver;
 use super::health::HealthSender;
 use crate::engine::{Engine, OutageSettings};
+use crate::support::now;
 use crate::transport::pause_after;
 
 /// How long a round waits for its next delivery.
@@ -49,7 +51,11 @@ async fn try_until_over(driver: &Driver, settings: OutageSettings) -> &'static s
     while driver.is_paused() {
         sleep(driver.engine.read(wait).unwrap_or_default()).await;
         let ready = backlog(driver).await.unwrap_or(settings.threshold);
-        driver.engine.update(|engine| engine.begin_round(ready));
+        // A loop that awaits each call shows us one delivery of its prefetch at a time.
+        let hides = driver.calls.as_ref().is_some_and(Calls::run_one_at_a_time);
+        let hides = hides && !driver.queue.has_aside_queue();
+        let unseen = usize::from(hides) * (driver.settings.prefetch() - 1);
+        (driver.engine).update(|engine| engine.begin_round(ready, unseen, now()));
         if !round_has_deliveries(driver).await {
             driver.engine.update(Engine::resume);
             driver.engine.announce();

@@ -14,8 +14,9 @@ use super::calls::Calls;
 use super::driver::Driver;
 use super::fetcher::{Fetcher, run_all};
 use super::side_queues::Polling;
+use super::task::Task;
 use crate::engine::room::{LoopLoad, Next, Room};
-use crate::engine::{Job, Source};
+use crate::engine::{Destination, Job, Source};
 use crate::model::{Error, ErrorKind};
 use crate::support::now;
 
@@ -154,7 +155,11 @@ impl<'a> Returner<'a> {
                 }
                 1
             }
-            _ => self.send(count).await?,
+            _ => match self.send(count).await? {
+                // Suspects take no room in the work queue, so the next can follow at once.
+                (1.., 0) => return Ok(Pause::Busy(Duration::ZERO)),
+                (_, sent) => sent,
+            },
         };
         if sent == 0 {
             return Ok(Pause::Busy(BUSY_PAUSE));
@@ -163,17 +168,19 @@ impl<'a> Returner<'a> {
         Ok(Pause::Busy(Duration::ZERO))
     }
 
-    /// Gives how many there were.
-    async fn send(&mut self, count: usize) -> Result<usize, Error> {
+    /// Gives how many there were, and how many of those went to the work queue.
+    async fn send(&mut self, count: usize) -> Result<(usize, usize), Error> {
         let mut moves = Vec::new();
         while moves.len() < count
             && let Some(got) = self.aside.get().await?
         {
             moves.push(got.into_task(Source::Returning));
         }
-        let count = moves.len();
+        let plans = moves.iter().filter_map(Task::plan);
+        let sent = plans.filter(|plan| plan.to == Destination::WorkQueue);
+        let counts = (moves.len(), sent.count());
         run_all(moves).await;
-        Ok(count)
+        Ok(counts)
     }
 
     /// Sends one, and says whether it did. If several processes tried for more room at once, their

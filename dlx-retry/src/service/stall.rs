@@ -24,7 +24,7 @@ pub(super) async fn watch_for_stalls(driver: Arc<Driver>, health: HealthSender) 
             let standstill = driver.engine.read(Engine::standstill);
             let arrived = standstill.as_ref().map(|standstill| standstill.arrived);
             let lasting = std::mem::replace(&mut arrived_before, arrived) == arrived;
-            let mut cause = driver.queue.group.barrier.cause();
+            let mut cause = (driver.queue.group.barriers().iter()).find_map(|it| it.cause());
             if cause.is_none()
                 && let Some(standstill) = standstill.filter(|_| lasting)
                 && Box::pin(holds_up_work(&driver, &standstill)).await

@@ -19,7 +19,7 @@ use super::fetcher::Fetcher;
 use super::isolation::IsolationGuard;
 use super::side_queues::{Polling, take_own};
 use super::task::Task;
-use crate::engine::{Job, Lane, Place, Source};
+use crate::engine::{Destination, Job, Lane, Place, Source};
 use crate::format::topology::SideQueue;
 use crate::model::Error;
 use crate::support::now;
@@ -90,7 +90,7 @@ impl Suspects<'_> {
         let Some(task) = self.fetch(reservation, None).await? else {
             return Ok(false);
         };
-        self.awaiting_isolation = match task.awaits_isolation() {
+        self.awaiting_isolation = match awaits_isolation(&task) {
             true => self.awaiting_isolation + 1,
             false => 0,
         };
@@ -117,7 +117,7 @@ impl Suspects<'_> {
         let mut reservation = Reservation(driver, Place::default());
         (driver.engine).update(|engine| engine.scheduler.take_slot(&mut reservation.1));
         if let Some(task) = self.fetch(reservation, Some(guard)).await? {
-            self.awaiting_isolation -= u32::from(!task.awaits_isolation());
+            self.awaiting_isolation -= u32::from(!awaits_isolation(&task));
             task.run().await?;
         }
         Ok(())
@@ -136,6 +136,12 @@ impl Suspects<'_> {
             got.into_task_for(job).isolated_by(guard)
         }))
     }
+}
+
+/// Whether it is only being put back, to run when nothing else does.
+fn awaits_isolation(task: &Task) -> bool {
+    task.plan()
+        .is_some_and(|plan| plan.to == Destination::Suspects)
 }
 
 impl<'a> Reservation<'a> {

@@ -5,12 +5,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use futures_util::future::poll_immediate;
+use futures_util::future::{join, poll_immediate};
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::sleep_until;
+use tokio::time::{sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span};
 
@@ -19,11 +19,14 @@ use super::attempt::Running;
 use super::barrier::Hold;
 use super::driver::Driver;
 use super::isolation::IsolationGuard;
-use crate::engine::{Action, Event, Fault, Job, SLOW, Source};
+use crate::engine::{Action, Event, Fault, Job, Move, SLOW, Source};
 use crate::format::record::{Delivery, History, Received};
 use crate::handler::Message;
 use crate::model::{Error, Outcome};
 use crate::support::{lock, now};
+
+/// How long the barrier stands after a redelivery that came through the user's loop.
+const NEXT_REDELIVERY: Duration = Duration::from_millis(250);
 
 pub(crate) struct Task {
     pub(super) driver: Arc<Driver>,
@@ -88,8 +91,8 @@ impl Task {
         self
     }
 
-    pub(super) fn awaits_isolation(&self) -> bool {
-        lock(&self.held).job.awaits_isolation()
+    pub(super) fn plan(&self) -> Option<Move> {
+        lock(&self.held).job.plan()
     }
 
     /// As `run`, but it calls the inner service right now if it can. Deliveries that arrive
@@ -177,12 +180,13 @@ impl Task {
             let action = engine.handle(&mut held.job, self.message.received(), event, situation);
             (action, engine.is_paused(), engine.take_waker())
         });
-        match held.job.holds_barrier() {
-            Some(cause) => {
-                let hold = (held.barrier).get_or_insert_with(|| driver.queue.group.barrier.hold());
-                cause
-                    .into_iter()
-                    .for_each(|cause| hold.explain(cause.clone()));
+        match held.job.barrier_hold() {
+            Some(wanted) => {
+                let barrier = driver.queue.group.barriers()[usize::from(wanted.may_be_deleted)];
+                let hold = held.barrier.get_or_insert_with(|| barrier.hold());
+                if let Some(cause) = &wanted.cause {
+                    hold.explain(cause.clone());
+                }
             }
             None => held.barrier = None,
         }
@@ -282,8 +286,12 @@ impl Task {
         if let Some(hold) = held.barrier.take() {
             // A crash before the broker has read the ack would double the message.
             let (queue, stop) = (driver.queue.clone(), self.stop().clone());
+            // The next redelivery may be waiting in the user's loop, where we cannot see it.
+            let in_a_loop = driver.calls.is_some() && held.job.source == Source::WorkQueue;
+            let next = async move { sleep(NEXT_REDELIVERY * u32::from(in_a_loop)).await };
             driver.spawn(async move {
-                stop.run_until_cancelled(queue.acks_read()).await;
+                stop.run_until_cancelled(join(queue.acks_read(), next))
+                    .await;
                 drop(hold);
             });
         }

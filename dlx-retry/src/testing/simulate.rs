@@ -24,6 +24,9 @@ use crate::worker::Worker;
 /// their time, unless the test has paused tokio's clock. What the handler publishes is kept in the
 /// report. The queue's bindings and limits are checked, and otherwise play no part.
 ///
+/// Each call of the handler is really made, so for one that postpones again and again by a second,
+/// give the policy a short [`max_age`](crate::Policy::max_age).
+///
 /// The message is a body, an [`Outgoing`](crate::Outgoing) or a [`MessageBuilder`]. It fails for
 /// settings that would keep a worker from starting.
 ///

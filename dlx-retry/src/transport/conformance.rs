@@ -316,9 +316,9 @@ async fn the_broker_in_memory_answers_as_rabbitmq_does() {
         let name = format!("conformance-{:x}", random_id());
         let real = answers(rabbit.clone(), script, &name).await;
         let modelled = answers(Arc::new(memory.clone()), script, &name).await;
-        for (line, (real, modelled)) in real.iter().zip(&modelled).enumerate() {
-            assert_eq!(real, modelled, "answer {line} of {script:?}");
-        }
+        let pairs = real.iter().zip(&modelled);
+        let different = Vec::from_iter(pairs.filter(|(real, modelled)| real != modelled));
+        assert!(different.is_empty(), "{script:?}: {different:#?}");
         assert_eq!(real.len(), modelled.len());
     };
     let scripts = [

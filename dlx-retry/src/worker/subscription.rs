@@ -13,7 +13,7 @@ use crate::format::record::Delivery;
 use crate::model::{Counts, Error, ErrorKind};
 use crate::service::{AckSink, Acker, ChannelScope, DeadLetter, Driver};
 use crate::support::{now, step_aside};
-use crate::transport::{Channel, Connection, Consume, Deliveries, Request};
+use crate::transport::{Channel, Connection, Consume, Deliveries, Request, Version};
 
 /// Redeliveries come first, and with none by now the queue has none.
 const FIRST_DELIVERIES: Duration = Duration::from_millis(250);
@@ -32,6 +32,7 @@ const BROKERS_PATIENCE: Duration = Duration::from_millis(250);
 const ACKS_PATIENCE: Duration = Duration::from_secs(10);
 /// How long each step of the end may still take once the grace has run out.
 const GOODBYE: Duration = Duration::from_secs(1);
+const FIRST_TO_CANCEL_ON_TIMEOUT: Version = Version([4, 3, 0]);
 
 /// Dropping it tells its deliveries that the channel is lost, and closes that.
 pub(super) struct Subscription {
@@ -174,6 +175,10 @@ impl Subscription {
         let lasted = self.began..now();
         if let Err(error) = self.driver().queue.counts(&self.queue).await {
             return error.context("the broker cancelled the consumer");
+        }
+        if self.channel.connection.version() < FIRST_TO_CANCEL_ON_TIMEOUT {
+            // It has been deleted, and made again already.
+            return Error::new(ErrorKind::Refused, "the broker cancelled the consumer");
         }
         self.driver().note_cancel(lasted);
         Error::new(

@@ -161,10 +161,15 @@ impl DeliveryFacts<'_> {
         }
     }
 
-    /// Whether processes keep ending while they hold it, on a queue that may delete it at its limit.
-    pub(crate) fn is_near_delivery_limit(&self, survived: bool) -> bool {
+    /// Whether a process has ended while holding it, on a queue that may delete it at its limit.
+    pub(crate) fn may_be_deleted(&self, survived: bool) -> bool {
         let may_delete = self.is_suspect || !self.capabilities.counts_deliveries;
-        may_delete && !survived && self.history.delivery_count >= SUSPICION
+        may_delete && !survived && self.history.delivery_count > 0
+    }
+
+    /// Whether that keeps happening.
+    pub(crate) fn is_near_delivery_limit(&self, survived: bool) -> bool {
+        self.may_be_deleted(survived) && self.history.delivery_count >= SUSPICION
     }
 
     /// Whether its last nack was routed by another key than its own, as a `dead-letter-routing-key`

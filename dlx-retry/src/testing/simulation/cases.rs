@@ -1,24 +1,26 @@
 //! Whole incidents, at the sizes and lengths of time that would make a broker test too slow.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::ensure;
+use bytes::Bytes;
 use tokio::time::{sleep, timeout};
 
 use super::hosts::Host;
 use super::network::{Fault, Life, Network};
 use super::on_a_paused_clock;
-use super::scenario::ms;
+use super::scenario::{ms, someone_elses_queue};
 use super::story::Entry;
 use crate::format::record::Delivery;
 use crate::handler::{Failure, Message};
-use crate::model::Policy;
+use crate::model::{Policy, Queue};
 use crate::service::{Consumer, Inner};
 use crate::support::lock;
-use crate::transport::Version;
 use crate::transport::memory::MemoryBroker;
+use crate::transport::{Lifetime, Link, Request, Version};
 
 const JOB: Duration = Duration::from_secs(8);
 const HOSTS: [Host; 3] = [Host::OneWorker, Host::WorkerEach, Host::LoopEach];
@@ -28,17 +30,27 @@ struct Site {
     network: Arc<Network>,
     process: std::sync::Mutex<Option<Arc<Life>>>,
     is_down: Arc<AtomicBool>,
+    /// The bodies that have succeeded.
+    handled: Arc<std::sync::Mutex<BTreeSet<Bytes>>>,
 }
 
 impl Site {
-    /// Runs `incident` beside consumers of these queues, for at most an hour.
+    /// Runs `incident` beside consumers of these queues, for at most an hour. A queue whose name
+    /// begins with `adopted` is someone else's, with a delivery limit of one.
     fn run(host: Host, queues: &[&str], outage: Option<usize>, incident: impl AsyncFnOnce(&Site)) {
         on_a_paused_clock(0, async {
             let site = Site {
                 network: Network::new(MemoryBroker::new(Version([4, 2, 5])), 0, 0),
                 process: None.into(),
                 is_down: Arc::default(),
+                handled: Arc::default(),
             };
+            let link = Link::new(Arc::new(site.network.broker.clone()), String::new());
+            for name in queues.iter().filter(|name| name.starts_with("adopted")) {
+                let queue = someone_elses_queue(name, "quorum", 1);
+                let declare = Request::DeclareQueue(&queue, Lifetime::default());
+                link.connection().await.unwrap().ask(declare).await.unwrap();
+            }
             let consumers = |life: &Arc<Life>| {
                 *lock(&site.process) = Some(life.clone());
                 (queues
@@ -60,9 +72,9 @@ impl Site {
     }
 
     fn consumer(&self, queue: &str, outage: Option<usize>, life: &Arc<Life>) -> Consumer<Inner> {
-        let shared = (life.clone(), self.is_down.clone());
+        let shared = (life.clone(), self.is_down.clone(), self.handled.clone());
         let handler = move |message: Message| {
-            let (life, is_down) = shared.clone();
+            let (life, is_down, handled) = shared.clone();
             async move {
                 let says = |word| str::from_utf8(message.body()).unwrap().contains(word);
                 if says("once") && message.attempt().number() == 1 {
@@ -76,10 +88,15 @@ impl Site {
                 life.network
                     .journal
                     .note(Entry::Done(usize::from(says("long"))));
+                lock(&handled).insert(message.body().clone());
                 Ok(())
             }
         };
-        let consumer = Consumer::new(queue, Policy::default(), handler).erased();
+        let consumer = match queue.starts_with("adopted") {
+            true => Consumer::new(Queue::existing(queue), Policy::default(), handler).prefetch(200),
+            false => Consumer::new(queue, Policy::default(), handler),
+        };
+        let consumer = consumer.erased();
         outage.into_iter().fold(consumer, Consumer::pause_on_outage)
     }
 
@@ -192,7 +209,7 @@ fn messages_that_abort_get_no_job_of_another_worker_or_layer_parked() {
 
 #[test]
 fn a_run_of_bad_messages_delays_good_ones_by_seconds_and_is_parked_while_they_succeed() {
-    for host in [Host::OneWorker, Host::LoopEach] {
+    for host in [Host::OneWorker, Host::LoopEach, Host::AwaitingLoopEach] {
         Site::run(host, &["quick", "slow"], Some(10), async |site| {
             site.publish("quick", "bad", 200);
             site.publish("quick", "good", 200);
@@ -212,7 +229,7 @@ fn a_run_of_bad_messages_delays_good_ones_by_seconds_and_is_parked_while_they_su
 
 #[test]
 fn a_full_outage_parks_nothing_even_if_it_lifts_for_a_moment() {
-    for host in [Host::OneWorker, Host::LoopEach] {
+    for host in [Host::OneWorker, Host::LoopEach, Host::AwaitingLoopEach] {
         Site::run(host, &["quick", "slow"], Some(10), async |site| {
             site.is_down.store(true, SeqCst);
             site.publish("quick", "good", 400);
@@ -266,4 +283,40 @@ fn an_idle_consumer_in_a_large_worker_still_keeps_a_queue_with_messages_in_use()
             sleep(Duration::from_secs(10)).await;
         }
     });
+}
+
+#[test]
+fn a_message_that_aborts_gets_none_deleted_at_a_delivery_limit_in_any_queue_of_the_process() {
+    for host in HOSTS.into_iter().chain([Host::AwaitingLoopEach]) {
+        for culprits_queue in ["adopted", "adopted too"] {
+            Site::run(host, &["adopted too", "adopted"], None, async |site| {
+                site.publish(culprits_queue, "abort", 1);
+                site.publish("adopted", "counted", 400);
+                let parked = format!("{culprits_queue}.parked");
+                while site.network.broker.totals(&[&parked]) != (0, 0) {
+                    sleep(ms(1000)).await;
+                }
+                assert_eq!(site.parked(culprits_queue), ["abort"]);
+                assert_eq!(lock(&site.handled).len(), 400, "{host:?}, {culprits_queue}");
+            });
+        }
+    }
+}
+
+#[test]
+fn an_outage_parks_none_of_several_messages_that_look_alike() {
+    for host in [Host::OneWorker, Host::LoopEach, Host::AwaitingLoopEach] {
+        Site::run(host, &["quick"], Some(3), async |site| {
+            site.is_down.store(true, SeqCst);
+            for _ in 0..4 {
+                site.network.broker.put("quick", Delivery::default());
+            }
+            sleep(Duration::from_secs(1800)).await;
+            assert_eq!(
+                site.network.broker.totals(&[]),
+                site.network.broker.totals(&["quick.parked"]),
+                "{host:?}"
+            );
+        });
+    }
 }

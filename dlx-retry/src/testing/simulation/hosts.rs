@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{try_join, try_join_all};
 use tokio::time::sleep;
 use tower::ServiceExt;
 
@@ -22,6 +22,8 @@ pub(super) enum Host {
     WorkerEach,
     /// Each consumer is a service in a loop of the user's own.
     LoopEach,
+    /// The same with loops that await each call, and so keep their other deliveries out of sight.
+    AwaitingLoopEach,
 }
 
 impl Host {
@@ -59,8 +61,10 @@ impl Host {
             Self::WorkerEach => try_join_all(each.map(|it| worker(vec![it])))
                 .await
                 .map(drop),
-            Self::LoopEach => {
-                let loops = each.map(|consumer| users_loop(consumer, options.clone(), life));
+            Self::LoopEach | Self::AwaitingLoopEach => {
+                let awaits = self == Self::AwaitingLoopEach;
+                let loops =
+                    each.map(|consumer| users_loop(consumer, options.clone(), life, awaits));
                 try_join_all(loops).await.map(drop)
             }
         }
@@ -72,6 +76,7 @@ async fn users_loop(
     consumer: Consumer<Inner>,
     options: ConnectOptions,
     life: &Life,
+    awaits_each_call: bool,
 ) -> Result<(), Error> {
     let (queue, prefetch) = (
         consumer.queue.name().to_owned(),
@@ -82,6 +87,7 @@ async fn users_loop(
     // A process that is killed takes its tasks with it.
     let tokens = [&service.driver().draining, &service.driver().give_up];
     let _killed = tokens.map(|token| token.clone().drop_guard());
+    let (stop, draining) = (&life.told_to_stop, service.clone());
     loop {
         let consumed = async {
             let channel = link.connection().await?.channel().await?;
@@ -91,30 +97,29 @@ async fn users_loop(
                 ..Consume::default()
             };
             let mut deliveries = channel.consume(consume).await?;
-            let (stop, mut is_cancelled) = (&life.told_to_stop, false);
-            loop {
-                let next = tokio::select! {
-                    biased;
-                    () = stop.cancelled(), if !is_cancelled => {
-                        channel.request(Request::Cancel(&deliveries.tag)).await?;
-                        is_cancelled = true;
-                        continue;
+            let tag = deliveries.tag.clone();
+            let shut_down = async {
+                stop.cancelled().await;
+                let cancelled = channel.request(Request::Cancel(&tag)).await;
+                draining.drain().await;
+                cancelled
+            };
+            let feed = async {
+                while let Some(delivery) = deliveries.next().await {
+                    let (service, acker) = (service.ready().await?, Acker::single(channel.clone()));
+                    let call = service.submit(delivery?, acker, Source::WorkQueue);
+                    if awaits_each_call {
+                        call.await.unwrap()?;
                     }
-                    next = deliveries.next() => next,
-                };
-                let Some(delivery) = next.transpose()? else {
-                    break;
-                };
-                stop.run_until_cancelled(service.ready())
-                    .await
-                    .transpose()?;
-                service.submit(delivery, Acker::single(channel.clone()), Source::WorkQueue);
-            }
+                }
+                Ok(())
+            };
+            try_join(shut_down, feed).await?;
             service.drain().await;
             Ok::<(), Error>(())
         };
         match consumed.await {
-            Err(error) if error.is_transient() => sleep(RESTART).await,
+            Err(error) if error.is_transient() && !stop.is_cancelled() => sleep(RESTART).await,
             ended => return ended,
         }
     }

@@ -97,7 +97,12 @@ impl Scenario {
             Kind::AdoptedQuorum,
             Kind::AdoptedClassic,
         ];
-        let hosts = [Host::OneWorker, Host::OneWorker, Host::LoopEach];
+        let hosts = [
+            Host::OneWorker,
+            Host::OneWorker,
+            Host::LoopEach,
+            Host::AwaitingLoopEach,
+        ];
         let concurrency = rng.usize(1..=4);
         Self {
             version: Version(rng.choice(versions).unwrap()),
@@ -149,14 +154,7 @@ impl Scenario {
 
     async fn declare_what_was_there_first(&self, link: &Link) {
         let connection = link.connection().await.unwrap();
-        let queue = |name: &str, kind: &str| {
-            let (name, mut arguments) = (name.into(), FieldTable::default());
-            arguments.insert("x-queue-type".into(), from_text(kind));
-            if kind == "quorum" {
-                arguments.insert("x-delivery-limit".into(), 5.into());
-            }
-            QueuePart { name, arguments }
-        };
+        let queue = |name, kind| someone_elses_queue(name, kind, 5);
         let adopted = match self.kind {
             Kind::AdoptedQuorum => Some(queue(WORK, "quorum")),
             Kind::AdoptedClassic => Some(queue(WORK, "classic")),
@@ -222,6 +220,16 @@ impl Scenario {
             false => consumer.erased(),
         }
     }
+}
+
+/// It has no dead-letter exchange, so a quorum queue deletes a message at the limit.
+pub(super) fn someone_elses_queue(name: &str, kind: &str, delivery_limit: i32) -> QueuePart {
+    let (name, mut arguments) = (name.into(), FieldTable::default());
+    arguments.insert("x-queue-type".into(), from_text(kind));
+    if kind == "quorum" {
+        arguments.insert("x-delivery-limit".into(), delivery_limit.into());
+    }
+    QueuePart { name, arguments }
 }
 
 struct Running(Arc<AtomicUsize>);

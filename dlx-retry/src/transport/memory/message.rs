@@ -17,8 +17,9 @@ const FIRST_WITH_ACQUIRED_COUNT: Version = Version([4, 3, 0]);
 pub(super) struct Stored {
     pub(super) message: Delivery,
     pub(super) expires: Option<SystemTime>,
-    /// How often this queue has had it back: in all, and for a closed channel alone.
+    /// How often this queue has had it back since it last arrived there.
     returns: u32,
+    /// How often any queue has had it back from a closed channel.
     interruptions: u32,
     /// How often any quorum queue has had it rejected, or back from a closed channel.
     failed_deliveries: u32,
@@ -55,7 +56,11 @@ impl Stored {
     pub(super) fn delivered(&self, tag: u64, is_quorum: bool, version: Version) -> Delivery {
         let mut delivery = self.message.clone();
         let count = self.delivery_count(version) * u32::from(is_quorum);
-        let acquired = self.returns * u32::from(is_quorum && version >= FIRST_WITH_ACQUIRED_COUNT);
+        let acquired = match self.returns {
+            _ if !is_quorum || version < FIRST_WITH_ACQUIRED_COUNT => 0,
+            0 => count,
+            returns => returns,
+        };
         for (name, count) in [
             (headers::DELIVERY_COUNT, count),
             (headers::ACQUIRED_COUNT, acquired),
@@ -72,7 +77,7 @@ impl Stored {
 
     /// Records a death in the headers. The caller gives it its new route.
     pub(super) fn die(&mut self, queue: &str, reason: Reason, now: SystemTime, version: Version) {
-        (self.returns, self.interruptions, self.expires) = (0, 0, None);
+        (self.returns, self.expires) = (0, None);
         self.failed_deliveries += u32::from(reason == Reason::Rejected);
         let message = &mut self.message;
         let mut table = message.properties.headers().clone().unwrap_or_default();
