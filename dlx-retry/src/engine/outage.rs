@@ -31,7 +31,7 @@ pub(super) enum Blame {
     /// It uses a retry.
     Message,
     Outage,
-    /// The message is bad, but nothing else succeeds either. It waits at least this long, for free.
+    /// The message may be bad, but nothing else succeeds either. It waits at least this long, for free.
     Unknown(Duration),
 }
 
@@ -237,10 +237,15 @@ impl Outage {
         let mut seen = earlier.unwrap_or_default();
         let was_bad = seen.is_bad;
         seen.is_bad |= earlier.is_some() && self.last_healthy >= seen.at + threshold as u64;
+        // The earlier failures were in another process, which may have paused for an outage since.
+        let is_inherited = message.history.failures > 0 && earlier.is_none() && self.successes == 0;
         let blame = match probe {
             Some(Probe::Try { charged: true }) => Blame::Message,
             _ if self.is_paused => Blame::Outage,
-            _ if self.streak.len() < threshold => Blame::Message,
+            _ if self.streak.len() < threshold => match is_inherited && is_last {
+                true => Blame::Unknown(self.settings.first_wait),
+                false => Blame::Message,
+            },
             _ if !seen.is_bad => {
                 self.is_paused = true;
                 Blame::Outage

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{sleep, timeout};
 
 /// A worker with no more consumers than this never waits longer.
 const ALWAYS_BUSY: usize = 4;
@@ -18,13 +18,13 @@ pub(crate) struct Activity {
     events: AtomicU64,
     is_awaited: AtomicBool,
     stays_busy: AtomicBool,
+    expects_work: AtomicBool,
     woke: Notify,
 }
 
 /// Paces one recurring chore.
 pub(crate) struct Rounds<'a> {
     activity: &'a Activity,
-    last: Instant,
     events: u64,
     /// Spreads the rounds of consumers that started together.
     jitter: f64,
@@ -37,6 +37,7 @@ impl Activity {
             events: AtomicU64::new(0),
             is_awaited: AtomicBool::new(false),
             stays_busy: AtomicBool::new(false),
+            expects_work: AtomicBool::new(false),
             woke: Notify::new(),
         }
     }
@@ -57,10 +58,16 @@ impl Activity {
         self.note();
     }
 
+    /// Whether messages wait that no delivery will announce. While they do, the consumer is busy.
+    pub(super) fn expect_work(&self, is_expected: bool) {
+        if self.expects_work.swap(is_expected, SeqCst) != is_expected {
+            self.note();
+        }
+    }
+
     pub(crate) fn rounds(&self) -> Rounds<'_> {
         Rounds {
             activity: self,
-            last: Instant::now(),
             events: self.events.load(SeqCst),
             jitter: 0.75 + fastrand::f64() / 2.0,
         }
@@ -68,26 +75,36 @@ impl Activity {
 }
 
 impl Rounds<'_> {
-    /// Waits until `interval` after the last round, or longer if nothing has happened since.
-    pub(crate) async fn next(&mut self, interval: Duration) {
-        let activity = self.activity;
+    /// Waits this long, or longer if nothing has happened since the last round.
+    pub(crate) async fn after(&mut self, interval: Duration) {
         // Far beyond any use, and small enough to add to an instant.
         let interval = interval.min(Duration::from_secs(u32::MAX.into()));
-        sleep_until(self.last + interval).await;
-        let woke = activity.woke.notified();
-        if activity.skipped_rounds > 0 && !activity.stays_busy.load(SeqCst) {
-            activity.is_awaited.store(true, SeqCst);
-            if activity.events.load(SeqCst) == self.events {
-                let skipped = interval.max(Duration::from_secs(1)) * activity.skipped_rounds;
-                let _ = timeout_at(self.last + interval + skipped.mul_f64(self.jitter), woke).await;
-            }
-        }
-        (self.last, self.events) = (Instant::now(), activity.events.load(SeqCst));
+        sleep(interval).await;
+        let skipped = interval.max(Duration::from_secs(1)) * self.activity.skipped_rounds;
+        let _ = timeout(skipped.mul_f64(self.jitter), self.until_busy()).await;
+        self.begin();
     }
 
-    /// As `next`, counted from now.
-    pub(crate) async fn after(&mut self, interval: Duration) {
-        self.last = Instant::now();
-        self.next(interval).await;
+    /// Begins a round, and gives whether the consumer has been busy since the last.
+    pub(super) fn begin(&mut self) -> bool {
+        let was_busy = self.is_busy();
+        self.events = self.activity.events.load(SeqCst);
+        was_busy
+    }
+
+    pub(super) async fn until_busy(&self) {
+        let woke = self.activity.woke.notified();
+        self.activity.is_awaited.store(true, SeqCst);
+        if !self.is_busy() {
+            woke.await;
+        }
+    }
+
+    fn is_busy(&self) -> bool {
+        let activity = self.activity;
+        activity.skipped_rounds == 0
+            || activity.stays_busy.load(SeqCst)
+            || activity.expects_work.load(SeqCst)
+            || activity.events.load(SeqCst) != self.events
     }
 }

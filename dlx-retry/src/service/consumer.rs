@@ -212,6 +212,7 @@ where
     /// the broker cannot be reached or refuses the queue.
     ///
     /// ```no_run
+    /// use std::time::Duration;
     /// use dlx_retry::{dead_letter, lapin};
     /// use futures_util::StreamExt;
     /// use tower::{Service, ServiceExt};
@@ -227,10 +228,12 @@ where
     ///     let draining = service.clone();
     ///     let stop = async {
     ///         shutdown.await;
-    ///         let cancelled = channel.basic_cancel("charge".into(), Default::default()).await;
+    ///         // A broker that is in an alarm, or frozen, never answers.
+    ///         let cancel = channel.basic_cancel("charge".into(), Default::default());
+    ///         let cancelled = tokio::time::timeout(Duration::from_secs(2), cancel).await;
     ///         // From here on, the service hands back whatever the loop still has.
     ///         draining.drain().await;
-    ///         anyhow::Ok(cancelled?)
+    ///         anyhow::Ok(cancelled??)
     ///     };
     ///     let feed = async {
     ///         while let Some(delivery) = deliveries.next().await {
@@ -238,10 +241,10 @@ where
     ///         }
     ///         anyhow::Ok(())
     ///     };
-    ///     tokio::try_join!(stop, feed)?;
+    ///     let ended = tokio::try_join!(stop, feed);
     ///     // Waits for the last of those, before the channel closes.
     ///     service.drain().await;
-    ///     Ok(())
+    ///     ended.map(drop)
     /// }
     /// ```
     pub async fn into_service(self, address: impl Into<Address>) -> Result<DeadLetter, Error> {

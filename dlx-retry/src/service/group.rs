@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use tokio::sync::{Mutex, MutexGuard, Semaphore};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::barrier::Barrier;
 use super::isolation::Process;
@@ -42,6 +42,7 @@ pub(crate) struct Group {
     declaring: Semaphore,
     visitor: Mutex<Option<Box<dyn Visitor>>>,
     visitors_waiting: AtomicUsize,
+    began: Instant,
 }
 
 impl ConnectOptions {
@@ -74,6 +75,7 @@ impl Group {
             declaring: Semaphore::new(DECLARING_AT_ONCE),
             visitor: Mutex::default(),
             visitors_waiting: AtomicUsize::new(0),
+            began: Instant::now(),
             options,
         })
     }
@@ -107,6 +109,12 @@ impl Group {
             Ok(declared) => declared,
             Err(_) => declare.await,
         }
+    }
+
+    /// The same for all its consumers, so that one visitor serves them all.
+    pub(super) fn next_visit(&self, interval: Duration) -> Instant {
+        let passed = self.began.elapsed().div_duration_f64(interval) as u32;
+        self.began + interval * passed.saturating_add(1)
     }
 
     /// The visitor that the last consumer left, if it did.

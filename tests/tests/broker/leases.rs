@@ -69,6 +69,27 @@ async fn parked_and_waiting_messages_outlast_an_expiry_and_are_never_touched() {
 }
 
 #[tokio::test]
+async fn an_idle_consumer_in_a_large_worker_keeps_what_another_process_has_parked() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    expire(&scene, json!({})).await;
+    // Names that the policy doesn't match.
+    let others = (0..24).map(|number| format!("{}-{number}", scene.queue));
+    let queues = others.chain([scene.queue.clone()]);
+    let consumers = queues.map(|queue| calls.failing(queue.as_str(), policy("1h")));
+    let worker = scene.worker().repair_interval(ms(1000));
+    let worker = Running::ready(consumers.fold(worker, Worker::consume)).await;
+
+    // By now the consumer is idle, and has seen that its parking lot is empty.
+    outlast_the_lease(&scene).await;
+    let parked = scene.name("parked");
+    (scene.publish_to("", &parked, b"theirs", Default::default())).await;
+    outlast_the_lease(&scene).await;
+    assert_eq!(scene.depth(&parked).await, 1);
+    assert_eq!(scene.logs("repaired"), [""; 0]);
+    worker.stop().await;
+}
+
+#[tokio::test]
 async fn empty_queues_outlast_an_expiry_under_a_worker_that_never_declares_them() {
     let scene = Scene::new().await;
     expire(&scene, json!({})).await;

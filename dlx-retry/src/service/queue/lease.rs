@@ -4,13 +4,14 @@
 //! would count against a delivery limit, end a delay early and change the parking lot's order. So
 //! each queue is visited by a consumer that has no credit, and so is sent nothing.
 //!
-//! An idle consumer in a large worker visits its empty queues rarely, but the others as often.
+//! The idle consumers of a large worker take turns to visit their empty queues. They cannot leave
+//! those out for good, since another process may fill one and then end.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::ManagedQueue;
 use crate::model::{Error, ErrorKind};
@@ -23,6 +24,8 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(250);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(30);
 /// Soon, since the lease may have been running out while no worker ran.
 const FIRST_INTERVAL: Duration = Duration::from_secs(3);
+/// How many idle consumers visit their empty queues in one round.
+const TURNS_IN_A_ROUND: usize = 20;
 /// The most rounds that are skipped after a failure, each of which the broker logs.
 const MOST_SKIPPED: u32 = 16;
 
@@ -34,6 +37,14 @@ struct Leases<'a> {
     failures: HashMap<String, Failures>,
     /// The queues that were empty at the last round, if the consumer was idle then.
     empty: HashSet<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Round {
+    Busy,
+    /// The consumer is idle, and it is its turn.
+    AllQueues,
+    QueuesWithMessages,
 }
 
 #[derive(Default)]
@@ -53,29 +64,47 @@ pub(super) async fn keep(queue: &ManagedQueue) {
     };
     let interval = queue.group.options.repair_interval;
     let interval = interval.clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
-    let mut pause = interval.min(FIRST_INTERVAL);
-    let mut rounds = queue.activity.rounds();
+    let turns = queue.group.consumers.div_ceil(TURNS_IN_A_ROUND) as u32;
+    let (mut pause, mut rounds) = (interval.min(FIRST_INTERVAL), queue.activity.rounds());
+    sleep(pause).await;
+    let (mut round, mut began) = (Round::Busy, Instant::now());
+    let mut next_turn = began;
     loop {
-        let empty_too = tokio::select! {
-            biased;
-            () = rounds.next(pause) => true,
-            () = sleep(pause + SHORTEST_INTERVAL) => false,
-        };
         // Whoever consumes reports an unreachable broker.
-        if Box::pin(leases.renew(empty_too)).await.is_ok() {
+        let is_done = Box::pin(leases.renew(round)).await.is_ok();
+        if is_done {
             pause = interval;
         }
+        next_turn = match round {
+            Round::QueuesWithMessages => next_turn,
+            _ if !is_done => began,
+            Round::AllQueues => began + interval * turns,
+            // At random, which spreads the turns over the rounds.
+            Round::Busy => began + interval * fastrand::u32(..turns),
+        };
+        began = queue.group.next_visit(pause);
+        match round {
+            Round::QueuesWithMessages => drop(timeout_at(began, rounds.until_busy()).await),
+            _ => sleep_until(began).await,
+        }
+        began = began.min(Instant::now());
+        round = match rounds.begin() {
+            true => Round::Busy,
+            false if began >= next_turn => Round::AllQueues,
+            false => Round::QueuesWithMessages,
+        };
     }
 }
 
 impl Leases<'_> {
-    async fn renew(&mut self, empty_too: bool) -> Result<(), Error> {
+    async fn renew(&mut self, round: Round) -> Result<(), Error> {
         let connection = self.queue.control.connection().await?;
         if connection.version() < Version::OLDEST_TESTED {
             return Ok(());
         }
         let declarer = self.queue.declarer().await?;
-        let mut idle = Vec::new();
+        let empty_too = round != Round::QueuesWithMessages;
+        let (mut idle, mut holds_work) = (Vec::new(), false);
         for name in self.due(&connection) {
             if !empty_too && self.empty.contains(&name) {
                 continue;
@@ -83,10 +112,11 @@ impl Leases<'_> {
             let found = declarer.find_queue(&name).await;
             let is_empty = found.as_ref().is_ok_and(|found| found.ready == 0);
             // After activity a message may still be on its way, so only an idle round believes it.
-            match is_empty && !empty_too {
+            match is_empty && round != Round::Busy {
                 true => self.empty.insert(name.clone()),
                 false => self.empty.remove(&name),
             };
+            holds_work |= found.is_ok() && !is_empty && name != self.queue.topology.names.parked;
             match found {
                 Ok(found) if found.consumers == 0 && (empty_too || !is_empty) => idle.push(name),
                 Err(error) if error.is_transient() => return Err(error),
@@ -94,8 +124,10 @@ impl Leases<'_> {
                 outcome => self.note(name, outcome.map(drop)),
             }
         }
+        // Retries fall due in the aside queue, which a worker that has had no delivery only polls.
+        (self.queue.activity).expect_work(holds_work && self.queue.has_aside_queue());
         if !idle.is_empty() {
-            self.visit(&connection, idle).await;
+            self.visit(&connection, idle).await?;
         }
         if self.failures.is_empty() {
             self.log.over();
@@ -130,7 +162,8 @@ impl Leases<'_> {
         names
     }
 
-    async fn visit(&mut self, connection: &Connection, names: Vec<String>) {
+    /// It fails if waiting may mend what kept it from a queue.
+    async fn visit(&mut self, connection: &Connection, names: Vec<String>) -> Result<(), Error> {
         let (group, options) = (&self.queue.group, &self.queue.group.options);
         let mut left = group.borrow_visitor().await;
         let client = format!("{} (lease)", options.client_name);
@@ -143,20 +176,21 @@ impl Leases<'_> {
                 Ok(visitor) => visitor.visit(&name).await,
                 Err(error) => Err(error.clone()),
             };
-            let is_lost = visitor.is_ok() && outcome.as_ref().is_err_and(Error::is_transient);
+            let lost = outcome.clone().err();
+            let lost = lost.filter(|error| visitor.is_ok() && error.is_transient());
             // If the whole broker has gone, that is for others to say.
             if connection.is_open() {
                 self.note(name, outcome);
             }
-            if is_lost {
-                return;
-            }
+            lost.map_or(Ok(()), Err)?;
         }
         match visitor {
             Ok(visitor) if group.visitor_is_wanted() => *left = Some(visitor),
             Ok(visitor) => visitor.close().await,
+            Err(error) if error.is_transient() => return Err(error),
             Err(_) => {}
         }
+        Ok(())
     }
 
     fn note(&mut self, name: String, outcome: Result<(), Error>) {

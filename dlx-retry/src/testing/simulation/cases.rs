@@ -113,6 +113,10 @@ impl Site {
         }
     }
 
+    fn deploy(&self) {
+        lock(&self.process).as_ref().unwrap().told_to_stop.cancel();
+    }
+
     /// When the short handlers, or the long ones, succeeded.
     fn successes(&self, long: bool) -> Vec<Duration> {
         let entries = self.network.journal.entries().into_iter();
@@ -250,6 +254,33 @@ fn a_full_outage_parks_nothing_even_if_it_lifts_for_a_moment() {
 }
 
 #[test]
+fn restarts_in_a_full_outage_park_nothing() {
+    for host in [Host::OneWorker, Host::LoopEach] {
+        Site::run(host, &["quick"], Some(5), async |site| {
+            site.is_down.store(true, SeqCst);
+            site.publish("quick", "good", 8);
+            for _ in 0..60 {
+                sleep(Duration::from_secs(20)).await;
+                site.deploy();
+            }
+            assert_eq!(site.parked("quick"), [""; 0], "{host:?}");
+        });
+    }
+}
+
+#[test]
+fn a_lone_bad_message_is_still_parked_after_a_restart() {
+    Site::run(Host::OneWorker, &["quick"], Some(5), async |site| {
+        site.publish("quick", "bad", 1);
+        sleep(Duration::from_secs(100)).await;
+        site.deploy();
+        while site.parked("quick").is_empty() {
+            sleep(Duration::from_secs(5)).await;
+        }
+    });
+}
+
+#[test]
 fn three_hundred_idle_consumers_share_six_connections_and_ask_little() {
     let queues = Vec::from_iter((0..300).map(|number| format!("q{number}")));
     let names = Vec::from_iter(queues.iter().map(String::as_str));
@@ -260,9 +291,12 @@ fn three_hundred_idle_consumers_share_six_connections_and_ask_little() {
         sleep(Duration::from_secs(100)).await;
         assert_eq!(site.network.connections.load(SeqCst), 6);
         let before = site.network.calls.load(SeqCst);
-        sleep(Duration::from_secs(150)).await;
-        let each_second = (site.network.calls.load(SeqCst) - before) / 150;
+        sleep(Duration::from_secs(450)).await;
+        let each_second = (site.network.calls.load(SeqCst) - before) / 450;
         assert!(each_second <= 30, "{each_second}");
+        for (queue, last_visit) in &*lock(&site.network.visits) {
+            assert!(last_visit.elapsed() <= Duration::from_secs(450), "{queue}");
+        }
     });
 }
 
@@ -282,6 +316,25 @@ fn an_idle_consumer_in_a_large_worker_still_keeps_a_queue_with_messages_in_use()
             assert!(last_visit.elapsed() <= Duration::from_secs(31));
             sleep(Duration::from_secs(10)).await;
         }
+    });
+}
+
+#[test]
+fn retries_on_an_adopted_queue_are_on_time_after_a_large_worker_restarts() {
+    let queues = Vec::from_iter((0..100).map(|number| format!("adopted {number}")));
+    let names = Vec::from_iter(queues.iter().map(String::as_str));
+    Site::run(Host::OneWorker, &names, None, async |site| {
+        sleep(Duration::from_secs(10)).await;
+        site.is_down.store(true, SeqCst);
+        for queue in &names[..5] {
+            site.publish(queue, "good", 1);
+        }
+        // They fail now and in 5 seconds, and so are due in 35.
+        sleep(Duration::from_secs(10)).await;
+        site.is_down.store(false, SeqCst);
+        site.deploy();
+        sleep(Duration::from_secs(27)).await;
+        assert_eq!(lock(&site.handled).len(), 5);
     });
 }
 
