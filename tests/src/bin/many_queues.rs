@@ -14,8 +14,8 @@ use tokio::time::sleep;
 const CONSUMERS: usize = 300;
 /// For the rounds that the last deliveries brought about.
 const SETTLING: Duration = Duration::from_secs(100);
-/// Long enough for each consumer to have its turn at keeping its empty queues in use.
-const WINDOW: Duration = Duration::from_secs(450);
+/// The consumers take turns at keeping their empty queues in use, and a third have theirs in this.
+const WINDOW: Duration = Duration::from_secs(300);
 
 /// Each message is retried once by a move, so that every consumer has published.
 #[dead_letter]

@@ -73,7 +73,7 @@ async fn an_idle_consumer_in_a_large_worker_keeps_what_another_process_has_parke
     let (scene, calls) = (Scene::new().await, Calls::default());
     expire(&scene, json!({})).await;
     // Names that the policy doesn't match.
-    let others = (0..24).map(|number| format!("{}-{number}", scene.queue));
+    let others = (0..14).map(|number| format!("{}-{number}", scene.queue));
     let queues = others.chain([scene.queue.clone()]);
     let consumers = queues.map(|queue| calls.failing(queue.as_str(), policy("1h")));
     let worker = scene.worker().repair_interval(ms(1000));

@@ -4,8 +4,8 @@
 //! would count against a delivery limit, end a delay early and change the parking lot's order. So
 //! each queue is visited by a consumer that has no credit, and so is sent nothing.
 //!
-//! The idle consumers of a large worker take turns to visit their empty queues. They cannot leave
-//! those out for good, since another process may fill one and then end.
+//! The idle consumers of a large worker take turns to visit their empty queues. Another process may
+//! fill one and then end, so a change in the work queue's consumers also brings a visit.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
@@ -25,7 +25,7 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(30);
 /// Soon, since the lease may have been running out while no worker ran.
 const FIRST_INTERVAL: Duration = Duration::from_secs(3);
 /// How many idle consumers visit their empty queues in one round.
-const TURNS_IN_A_ROUND: usize = 20;
+const TURNS_IN_A_ROUND: usize = 10;
 /// The most rounds that are skipped after a failure, each of which the broker logs.
 const MOST_SKIPPED: u32 = 16;
 
@@ -37,6 +37,8 @@ struct Leases<'a> {
     failures: HashMap<String, Failures>,
     /// The queues that were empty at the last round, if the consumer was idle then.
     empty: HashSet<String>,
+    /// How many the work queue had at the last round, if the consumer was idle then.
+    consumers: Option<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,6 +63,7 @@ pub(super) async fn keep(queue: &ManagedQueue) {
         connection: Weak::new(),
         failures: HashMap::new(),
         empty: HashSet::new(),
+        consumers: None,
     };
     let interval = queue.group.options.repair_interval;
     let interval = interval.clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
@@ -103,7 +106,13 @@ impl Leases<'_> {
             return Ok(());
         }
         let declarer = self.queue.declarer().await?;
-        let empty_too = round != Round::QueuesWithMessages;
+        let consumers = match round {
+            Round::Busy => None,
+            _ => declarer.find_queue(self.queue.name()).await.ok(),
+        };
+        let consumers = consumers.map(|counts| counts.consumers);
+        let are_the_same = consumers.is_some() && consumers == self.consumers;
+        let empty_too = round != Round::QueuesWithMessages || !are_the_same;
         let (mut idle, mut holds_work) = (Vec::new(), false);
         for name in self.due(&connection) {
             if !empty_too && self.empty.contains(&name) {
@@ -129,6 +138,7 @@ impl Leases<'_> {
         if !idle.is_empty() {
             self.visit(&connection, idle).await?;
         }
+        self.consumers = consumers;
         if self.failures.is_empty() {
             self.log.over();
         }

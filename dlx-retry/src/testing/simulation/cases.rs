@@ -20,7 +20,7 @@ use crate::model::{Policy, Queue};
 use crate::service::{Consumer, Inner};
 use crate::support::lock;
 use crate::transport::memory::MemoryBroker;
-use crate::transport::{Lifetime, Link, Request, Version};
+use crate::transport::{Consume, Lifetime, Link, Request, Version};
 
 const JOB: Duration = Duration::from_secs(8);
 const HOSTS: [Host; 3] = [Host::OneWorker, Host::WorkerEach, Host::LoopEach];
@@ -291,11 +291,11 @@ fn three_hundred_idle_consumers_share_six_connections_and_ask_little() {
         sleep(Duration::from_secs(100)).await;
         assert_eq!(site.network.connections.load(SeqCst), 6);
         let before = site.network.calls.load(SeqCst);
-        sleep(Duration::from_secs(450)).await;
-        let each_second = (site.network.calls.load(SeqCst) - before) / 450;
+        sleep(Duration::from_secs(900)).await;
+        let each_second = (site.network.calls.load(SeqCst) - before) / 900;
         assert!(each_second <= 30, "{each_second}");
         for (queue, last_visit) in &*lock(&site.network.visits) {
-            assert!(last_visit.elapsed() <= Duration::from_secs(450), "{queue}");
+            assert!(last_visit.elapsed() <= Duration::from_secs(900), "{queue}");
         }
     });
 }
@@ -315,6 +315,34 @@ fn an_idle_consumer_in_a_large_worker_still_keeps_a_queue_with_messages_in_use()
             let last_visit = lock(&site.network.visits)["q0.parked"];
             assert!(last_visit.elapsed() <= Duration::from_secs(31));
             sleep(Duration::from_secs(10)).await;
+        }
+    });
+}
+
+#[test]
+fn an_idle_consumer_keeps_in_use_what_another_worker_has_left() {
+    let queues = Vec::from_iter((0..100).map(|number| format!("q{number}")));
+    let names = Vec::from_iter(queues.iter().map(String::as_str));
+    Site::run(Host::OneWorker, &names, None, async |site| {
+        let link = Link::new(Arc::new(site.network.broker.clone()), String::new());
+        sleep(Duration::from_secs(100)).await;
+        for queue in &names[..5] {
+            let other_worker = link.connection().await.unwrap().channel().await.unwrap();
+            let consume = Consume {
+                queue,
+                prefetch: 1,
+                ..Consume::default()
+            };
+            let _deliveries = other_worker.consume(consume).await.unwrap();
+            sleep(Duration::from_secs(100)).await;
+            let parked = format!("{queue}.parked");
+            site.publish(&parked, "theirs", 1);
+            other_worker.request(Request::Close).await.unwrap();
+            for _ in 0..3 {
+                sleep(Duration::from_secs(31)).await;
+                let last_visit = lock(&site.network.visits)[&parked];
+                assert!(last_visit.elapsed() <= Duration::from_secs(30), "{queue}");
+            }
         }
     });
 }
