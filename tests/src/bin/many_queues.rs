@@ -14,7 +14,7 @@ use tokio::time::sleep;
 const CONSUMERS: usize = 300;
 /// For the rounds that the last deliveries brought about.
 const SETTLING: Duration = Duration::from_secs(100);
-/// The consumers take turns at keeping their empty queues in use, and a third have theirs in this.
+/// The consumers take turns at keeping their empty queues in use, and a quarter have theirs in this.
 const WINDOW: Duration = Duration::from_secs(300);
 
 /// Each message is retried once by a move, so that every consumer has published.

@@ -25,7 +25,7 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(30);
 /// Soon, since the lease may have been running out while no worker ran.
 const FIRST_INTERVAL: Duration = Duration::from_secs(3);
 /// How many idle consumers visit their empty queues in one round.
-const TURNS_IN_A_ROUND: usize = 10;
+const TURNS_IN_A_ROUND: usize = 8;
 /// The most rounds that are skipped after a failure, each of which the broker logs.
 const MOST_SKIPPED: u32 = 16;
 
@@ -105,6 +105,25 @@ impl Leases<'_> {
         if connection.version() < Version::OLDEST_TESTED {
             return Ok(());
         }
+        // All consumers look at the same time, and each that does so at once needs a channel.
+        let looked = (self.queue.group).in_declaring_turn(self.look(&connection, round));
+        let (unused, consumers) = looked.await?;
+        if !unused.is_empty() {
+            self.visit(&connection, unused).await?;
+        }
+        self.consumers = consumers;
+        if self.failures.is_empty() {
+            self.log.over();
+        }
+        Ok(())
+    }
+
+    /// Gives the queues to visit, and the work queue's count of consumers.
+    async fn look(
+        &mut self,
+        connection: &Arc<Connection>,
+        round: Round,
+    ) -> Result<(Vec<String>, Option<u32>), Error> {
         let declarer = self.queue.declarer().await?;
         let consumers = match round {
             Round::Busy => None,
@@ -113,8 +132,8 @@ impl Leases<'_> {
         let consumers = consumers.map(|counts| counts.consumers);
         let are_the_same = consumers.is_some() && consumers == self.consumers;
         let empty_too = round != Round::QueuesWithMessages || !are_the_same;
-        let (mut idle, mut holds_work) = (Vec::new(), false);
-        for name in self.due(&connection) {
+        let (mut unused, mut holds_work) = (Vec::new(), false);
+        for name in self.due(connection) {
             if !empty_too && self.empty.contains(&name) {
                 continue;
             }
@@ -127,7 +146,7 @@ impl Leases<'_> {
             };
             holds_work |= found.is_ok() && !is_empty && name != self.queue.topology.names.parked;
             match found {
-                Ok(found) if found.consumers == 0 && (empty_too || !is_empty) => idle.push(name),
+                Ok(found) if found.consumers == 0 && (empty_too || !is_empty) => unused.push(name),
                 Err(error) if error.is_transient() => return Err(error),
                 // One that has a consumer cannot expire, and its lease starts when that leaves.
                 outcome => self.note(name, outcome.map(drop)),
@@ -135,14 +154,7 @@ impl Leases<'_> {
         }
         // Retries fall due in the aside queue, which a worker that has had no delivery only polls.
         (self.queue.activity).expect_work(holds_work && self.queue.has_aside_queue());
-        if !idle.is_empty() {
-            self.visit(&connection, idle).await?;
-        }
-        self.consumers = consumers;
-        if self.failures.is_empty() {
-            self.log.over();
-        }
-        Ok(())
+        Ok((unused, consumers))
     }
 
     /// The queues to look at in this round.

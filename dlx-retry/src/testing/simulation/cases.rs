@@ -220,7 +220,7 @@ fn a_run_of_bad_messages_delays_good_ones_by_seconds_and_is_parked_while_they_su
             sleep(Duration::from_secs(10)).await;
             assert_eq!(site.successes(false).len(), 200, "{host:?}");
             // With no success for a while they might be victims of an outage, but hold up nothing.
-            sleep(Duration::from_secs(900)).await;
+            sleep(Duration::from_secs(1140)).await;
             assert_eq!(site.parked("quick").len(), 0);
             site.standstill_of("quick").await;
             let times = site.successes(false);
@@ -291,11 +291,12 @@ fn three_hundred_idle_consumers_share_six_connections_and_ask_little() {
         sleep(Duration::from_secs(100)).await;
         assert_eq!(site.network.connections.load(SeqCst), 6);
         let before = site.network.calls.load(SeqCst);
-        sleep(Duration::from_secs(900)).await;
-        let each_second = (site.network.calls.load(SeqCst) - before) / 900;
+        // Long enough for each to have its turn at visiting its empty queues.
+        sleep(Duration::from_secs(1140)).await;
+        let each_second = (site.network.calls.load(SeqCst) - before) / 1140;
         assert!(each_second <= 30, "{each_second}");
         for (queue, last_visit) in &*lock(&site.network.visits) {
-            assert!(last_visit.elapsed() <= Duration::from_secs(900), "{queue}");
+            assert!(last_visit.elapsed() <= Duration::from_secs(1140), "{queue}");
         }
     });
 }
