@@ -220,7 +220,7 @@ fn a_run_of_bad_messages_delays_good_ones_by_seconds_and_is_parked_while_they_su
             sleep(Duration::from_secs(10)).await;
             assert_eq!(site.successes(false).len(), 200, "{host:?}");
             // With no success for a while they might be victims of an outage, but hold up nothing.
-            sleep(Duration::from_secs(1140)).await;
+            sleep(Duration::from_secs(900)).await;
             assert_eq!(site.parked("quick").len(), 0);
             site.standstill_of("quick").await;
             let times = site.successes(false);
