@@ -71,13 +71,17 @@ async fn parked_and_waiting_messages_outlast_an_expiry_and_are_never_touched() {
 #[tokio::test]
 async fn an_idle_consumer_in_a_large_worker_keeps_what_another_process_has_parked() {
     let (scene, calls) = (Scene::new().await, Calls::default());
+    let start = async |queues: &[String]| {
+        let consumers = (queues.iter()).map(|queue| calls.failing(queue.as_str(), policy("1h")));
+        let worker = scene.worker().repair_interval(ms(1000));
+        Running::ready(consumers.fold(worker, Worker::consume)).await
+    };
+    // Names that the policy doesn't match. Making their queues can take longer than the lease.
+    let mut queues = Vec::from_iter((0..14).map(|number| format!("{}-{number}", scene.queue)));
+    start(&queues).await.stop().await;
     expire(&scene, json!({})).await;
-    // Names that the policy doesn't match.
-    let others = (0..14).map(|number| format!("{}-{number}", scene.queue));
-    let queues = others.chain([scene.queue.clone()]);
-    let consumers = queues.map(|queue| calls.failing(queue.as_str(), policy("1h")));
-    let worker = scene.worker().repair_interval(ms(1000));
-    let worker = Running::ready(consumers.fold(worker, Worker::consume)).await;
+    queues.push(scene.queue.clone());
+    let worker = start(&queues).await;
 
     // By now the consumer is idle, and has seen that its parking lot is empty.
     outlast_the_lease(&scene).await;

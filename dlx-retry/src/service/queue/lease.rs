@@ -231,6 +231,8 @@ impl Leases<'_> {
         failures.rounds_to_skip = match error.kind() {
             // Until there is a new connection.
             ErrorKind::Permission => u32::MAX,
+            // It may be made again at any moment, and would expire while we skipped it.
+            ErrorKind::NotFound => 0,
             _ => failures.in_a_row.min(MOST_SKIPPED),
         };
         failures.in_a_row = failures.in_a_row.saturating_add(1);

@@ -281,6 +281,23 @@ fn a_lone_bad_message_is_still_parked_after_a_restart() {
 }
 
 #[test]
+fn a_queue_that_was_often_missing_is_kept_in_use_as_soon_as_it_is_back() {
+    Site::run(Host::OneWorker, &["quick"], None, async |site| {
+        let link = Link::new(Arc::new(site.network.broker.clone()), String::new());
+        let connection = link.connection().await.unwrap();
+        for _ in 0..6000 {
+            let delete = Request::DeleteQueue("quick.retry.1.5s");
+            connection.ask(delete).await.unwrap();
+            sleep(ms(250)).await;
+        }
+        // One round for the repair, and one for the visit.
+        sleep(Duration::from_secs(61)).await;
+        let last_visit = lock(&site.network.visits).get("quick.retry.1.5s").copied();
+        assert!(last_visit.is_some_and(|at| at.elapsed() <= Duration::from_secs(30)));
+    });
+}
+
+#[test]
 fn three_hundred_idle_consumers_share_six_connections_and_ask_little() {
     let queues = Vec::from_iter((0..300).map(|number| format!("q{number}")));
     let names = Vec::from_iter(queues.iter().map(String::as_str));
