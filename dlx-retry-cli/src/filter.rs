@@ -35,6 +35,10 @@ pub(crate) struct Filter {
     #[arg(long, value_name = "KEY")]
     routing_key: Vec<String>,
 
+    /// Parked by this route of a router, as shown by `dlx list`
+    #[arg(long, value_name = "PATTERN")]
+    route: Vec<String>,
+
     /// Parked at or after this: an age such as 90m, or a time such as 2026-03-01T09:30Z
     #[arg(long, value_name = "TIME", value_parser = values::time)]
     since: Option<SystemTime>,
@@ -46,13 +50,14 @@ pub(crate) struct Filter {
 
 impl Filter {
     /// The arguments' names, for rules about all of them.
-    pub(crate) const NAMES: [&str; 8] = [
+    pub(crate) const NAMES: [&str; 9] = [
         "group",
         "id",
         "kind",
         "error",
         "reason",
         "routing_key",
+        "route",
         "since",
         "until",
     ];
@@ -67,6 +72,7 @@ impl Filter {
             && allows(&self.kind, |kind| Some(kind) == message.kind.as_ref())
             && allows(&self.reason, |reason| *reason == message.reason)
             && allows(&self.routing_key, |key| *key == message.routing_key)
+            && allows(&self.route, |route| Some(route) == message.route.as_ref())
             && allows(self.since.as_slice(), |since| {
                 parked_at.is_some_and(|at| at >= *since)
             })

@@ -14,6 +14,7 @@ use crate::words;
 /// Bounds memory when errors don't fold.
 const MAX_GROUPS: usize = 2000;
 const GROUPS_SHOWN: usize = 30;
+const ROUTES_SHOWN: usize = 3;
 
 /// A short name for a group's text, the same in every run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,11 +51,23 @@ pub(crate) struct Groups {
 struct Group {
     count: u64,
     reasons: BTreeSet<&'static str>,
+    /// The first few, since a header can hold anything.
+    routes: BTreeSet<String>,
     oldest: Option<SystemTime>,
     newest: Option<SystemTime>,
     example: Id,
     /// A kind says little by itself.
     example_error: Option<String>,
+}
+
+impl Group {
+    fn routes(&self) -> String {
+        let mut routes = Vec::from_iter(self.routes.iter().map(String::as_str));
+        if let Some(one_too_many) = routes.get_mut(ROUTES_SHOWN) {
+            *one_too_many = "…";
+        }
+        routes.join(",")
+    }
 }
 
 impl Groups {
@@ -71,6 +84,7 @@ impl Groups {
         let group = self.groups.entry(text).or_insert_with(|| Group {
             count: 0,
             reasons: BTreeSet::new(),
+            routes: BTreeSet::new(),
             oldest: None,
             newest: None,
             example: message.id,
@@ -78,6 +92,9 @@ impl Groups {
         });
         group.count += 1;
         group.reasons.insert(message.reason.as_str());
+        if group.routes.len() <= ROUTES_SHOWN {
+            group.routes.extend(message.route.clone());
+        }
         group.oldest = group.oldest.into_iter().chain(message.parked_at).min();
         group.newest = group.newest.max(message.parked_at);
     }
@@ -87,23 +104,27 @@ impl Groups {
         let mut groups: Vec<_> = self.groups.iter().collect();
         groups.sort_by_key(|(text, group)| (Reverse(group.count), *text));
         groups.truncate(GROUPS_SHOWN);
-        let mut table =
-            Table::new(&["GROUP", "COUNT", "AGE", "REASON", "EXAMPLE", "ERROR"]).numbers(1..2);
+        let has_routes = groups.iter().any(|(_, group)| !group.routes.is_empty());
+        let mut columns = vec!["GROUP", "COUNT", "AGE", "REASON", "EXAMPLE"];
+        columns.extend(has_routes.then_some("ROUTE").into_iter().chain(["ERROR"]));
+        let mut table = Table::new(&columns).numbers(1..2);
         for (text, group) in &groups {
             let age = |time: Option<_>| time.map_or("?".into(), |time| words::age(time, now));
             let mut ages = vec![age(group.newest), age(group.oldest)];
             ages.dedup();
-            table.row([
+            let mut row = vec![
                 GroupId::of(text).to_string(),
                 words::number(group.count),
                 ages.join("-"),
                 Vec::from_iter(group.reasons.iter().copied()).join(","),
                 group.example.to_string(),
-                match &group.example_error {
-                    Some(error) => format!("[{text}] {error}"),
-                    None => text.to_string(),
-                },
-            ]);
+            ];
+            row.extend(has_routes.then(|| group.routes()));
+            row.push(match &group.example_error {
+                Some(error) => format!("[{text}] {error}"),
+                None => text.to_string(),
+            });
+            table.row(row);
         }
         let shown: u64 = groups.iter().map(|(_, group)| group.count).sum();
         match self.total - shown {

@@ -7,14 +7,16 @@ use dlx_retry_syntax::parse_duration;
 
 use crate::groups::GroupId;
 
-const REASONS: [Reason; 12] = [
+const REASONS: [Reason; 14] = [
     Reason::Exhausted,
     Reason::Permanent,
     Reason::Undecodable,
+    Reason::Unrouted,
     Reason::Crash,
     Reason::TooOld,
     Reason::Unmovable,
     Reason::Unreadable,
+    Reason::Federated,
     Reason::Rejected,
     Reason::Expired,
     Reason::MaxLength,

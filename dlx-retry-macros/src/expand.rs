@@ -4,31 +4,28 @@ use std::time::Duration;
 
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::{quote, quote_spanned};
-use syn::ReturnType;
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
+use syn::{ReturnType, Type};
 
 use crate::function::Function;
 use crate::settings::Settings;
 
 pub(crate) fn companion(function: &Function, settings: &Settings) -> TokenStream {
-    companion_with(function, policy(settings), consumer(function))
+    let mut output = companion_with(function, policy(settings), route(function));
+    output.extend(batch_checks(function, settings));
+    output
 }
 
 /// The error, and a type that keeps the function's users compiling.
 pub(crate) fn fallback(function: &Function, error: syn::Error) -> TokenStream {
     let never = quote!(::core::unreachable!());
-    let queue = local("queue");
     let mut output = error.into_compile_error();
-    output.extend(companion_with(
-        function,
-        never.clone(),
-        quote!(let _ = #queue; #never),
-    ));
+    output.extend(companion_with(function, never.clone(), never));
     output
 }
 
-fn companion_with(function: &Function, policy: TokenStream, consumer: TokenStream) -> TokenStream {
+fn companion_with(function: &Function, policy: TokenStream, route: TokenStream) -> TokenStream {
     let visibility = &function.visibility;
     let name = &function.signature.ident;
     let queue = local("queue");
@@ -48,7 +45,12 @@ fn companion_with(function: &Function, policy: TokenStream, consumer: TokenStrea
 
             /// A consumer that runs the function on each message of this queue.
             #visibility fn on(#queue: impl ::core::convert::Into<::dlx_retry::Queue>) -> ::dlx_retry::Consumer {
-                #consumer
+                Self::route().on(#queue)
+            }
+
+            /// The function and its settings, as a route of a `Router`.
+            #visibility fn route() -> ::dlx_retry::Route {
+                #route
             }
         }
     }
@@ -56,9 +58,9 @@ fn companion_with(function: &Function, policy: TokenStream, consumer: TokenStrea
 
 /// Passing the function itself would report every mistake as "not a `Handler`". Doing the same
 /// work step by step puts each error on the argument or return type that caused it.
-fn consumer(function: &Function) -> TokenStream {
+fn route(function: &Function) -> TokenStream {
     let name = &function.signature.ident;
-    let (queue, message) = (local("queue"), local("message"));
+    let message = local("message");
     let arguments = function
         .argument_types()
         .map(|ty| quote_spanned!(ty.span()=> #message.extract::<#ty>()?));
@@ -76,7 +78,7 @@ fn consumer(function: &Function) -> TokenStream {
     let conversion = quote_spanned!(returned=> ::dlx_retry::HandlerResult::into_result(#result));
     let label = name.unraw().to_string();
     quote! {
-        ::dlx_retry::Consumer::new(#queue, Self::policy(), |#message: ::dlx_retry::Message| async move {
+        ::dlx_retry::Route::new(Self::policy(), |#message: ::dlx_retry::Message| async move {
             #(let #values = #arguments;)*
             let #result = #name(#(#values),*).await;
             #conversion
@@ -84,6 +86,34 @@ fn consumer(function: &Function) -> TokenStream {
         .named(::core::concat!(::core::module_path!(), "::", #label))
         #(#requirements)*
     }
+}
+
+/// Only the compiler can see through an alias, so it is asked which arguments are batches.
+fn batch_checks(function: &Function, settings: &Settings) -> TokenStream {
+    let is = |what: TokenStream, ty: &Type| quote_spanned!(ty.span()=> <#ty as ::dlx_retry::FromMessage>::#what);
+    let batches = function.argument_types().map(|ty| is(quote!(IS_BATCH), ty));
+    let takes_batch = quote!((false #(|| #batches)*));
+    let mut checks = TokenStream::new();
+    if let Some(key) = settings.batch_key {
+        checks.extend(quote_spanned! {key=>
+            const _: () = ::core::assert!(
+                #takes_batch,
+                "`batch` and `linger` are for a handler that takes a `Batch<T>`, such as `Batch<Json<Row>>`"
+            );
+        });
+    }
+    if function.signature.inputs.len() > 1 {
+        for ty in function.argument_types() {
+            let is_shared = is(quote!(IS_SHARED), ty);
+            checks.extend(quote_spanned! {ty.span()=>
+                const _: () = ::core::assert!(
+                    #is_shared || !#takes_batch,
+                    "this is about one message, so it cannot stand beside a `Batch`; take `Batch<Message>`, and extract it from each"
+                );
+            });
+        }
+    }
+    checks
 }
 
 /// A variable that cannot shadow a handler of the same name.
@@ -107,6 +137,9 @@ fn policy(settings: &Settings) -> TokenStream {
             .map(|timeout| quote!(.timeout(#timeout))),
     );
     policy.extend(settings.crashes.map(|crashes| quote!(.crashes(#crashes))));
+    policy.extend(settings.batch.map(|size| quote!(.batch(#size))));
+    let linger = settings.linger.as_ref().map(duration);
+    policy.extend(linger.map(|linger| quote!(.linger(#linger))));
     policy
 }
 

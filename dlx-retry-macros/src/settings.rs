@@ -9,12 +9,14 @@ use syn::parse::{Parse, ParseStream};
 use syn::{Error, Expr, Ident, Lit, Result, Token};
 
 /// Each key, with a value to show in messages.
-const KEYS: [(&str, &str); 5] = [
+const KEYS: [(&str, &str); 7] = [
     ("retries", "3"),
     ("backoff", "\"5s,30s,5m\""),
     ("jitter", "0.25"),
     ("timeout", "\"30s\""),
     ("crashes", "3"),
+    ("batch", "100"),
+    ("linger", "\"200ms\""),
 ];
 
 #[derive(Default)]
@@ -24,6 +26,10 @@ pub(crate) struct Settings {
     pub(crate) jitter: Option<f64>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) crashes: Option<u32>,
+    pub(crate) batch: Option<usize>,
+    pub(crate) linger: Option<Duration>,
+    /// Where `batch` or `linger` is written, if one is.
+    pub(crate) batch_key: Option<Span>,
 }
 
 impl Parse for Settings {
@@ -61,6 +67,9 @@ impl Parse for Settings {
             if name == "backoff" {
                 backoff_span = literal.span();
             }
+            if name == "batch" || name == "linger" {
+                settings.batch_key.get_or_insert(key.span());
+            }
             if !input.is_empty() && input.parse::<Option<Token![,]>>()?.is_none() {
                 return Err(input.error("put a comma between settings"));
             }
@@ -89,6 +98,16 @@ impl Settings {
                 let timeout = parse_duration(&text.value())?;
                 limits::check_timeout(timeout)?;
                 self.timeout = Some(timeout);
+            }
+            ("batch", Lit::Int(number)) => {
+                let size = number.base10_parse().unwrap_or(usize::MAX);
+                limits::check_batch(size)?;
+                self.batch = Some(size);
+            }
+            ("linger", Lit::Str(text)) => {
+                let linger = parse_duration(&text.value())?;
+                limits::check_linger(linger)?;
+                self.linger = Some(linger);
             }
             ("jitter", Lit::Bool(on)) => self.jitter = on.value.then_some(limits::DEFAULT_JITTER),
             ("jitter", Lit::Str(text)) => self.jitter = Some(parse_jitter(&text.value())?),

@@ -14,6 +14,10 @@ pub const MAX_RETRIES: u32 = 100_000;
 pub const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 /// The most crashes.
 pub const MAX_CRASHES: u32 = 100;
+/// The most items in a batch. The prefetch, which is at most 65,535, has to hold several batches.
+pub const MAX_BATCH: usize = 10_000;
+/// The longest that a batch waits to fill, well inside the broker's consumer timeout.
+pub const MAX_LINGER: Duration = Duration::from_secs(300);
 /// What `jitter = true` means.
 pub const DEFAULT_JITTER: f64 = 0.25;
 
@@ -60,6 +64,19 @@ pub fn check_jitter(jitter: f64) -> Result<(), Mistake> {
         refuse!("`jitter` is a share of the delay, from 0 to 1; write `0.25` or \"25%\"");
     }
     Ok(())
+}
+
+/// Checks the size of a batch.
+pub fn check_batch(size: usize) -> Result<(), Mistake> {
+    if !(1..=MAX_BATCH).contains(&size) {
+        refuse!("`batch` is from 1 to {MAX_BATCH}");
+    }
+    Ok(())
+}
+
+/// Checks how long a batch waits to fill.
+pub fn check_linger(linger: Duration) -> Result<(), Mistake> {
+    check_length("`linger`", linger, MAX_LINGER)
 }
 
 fn check_length(what: &str, length: Duration, longest: Duration) -> Result<(), Mistake> {

@@ -29,6 +29,8 @@
 //! |---|---|
 //! | set retries, delays and timeouts | [`macro@dead_letter`], or [`Policy`] at run time |
 //! | take arguments | [`Json`], [`Message`], [`Attempt`], [`State`], [`Publisher`], [`Cancellation`], [`FromMessage`] |
+//! | handle several kinds of message on one queue | [`Router`] |
+//! | handle many messages in one call | [`Batch`] |
 //! | park at once, choose a delay, postpone or discard | [`Failure`] |
 //! | bind, limit or adopt a queue | [`Queue`] |
 //! | add layers, hooks or an outage pause | [`Consumer`] |
@@ -94,12 +96,15 @@ pub use bytes::Bytes;
 /// | `jitter` | none | The share that may be added to a delay: `0.25`, `"25%"` or `true` for the same. |
 /// | `timeout` | `"25m"` | The time for one attempt, at most a day. |
 /// | `crashes` | `3` | How often a message may end the process, while running alone, before it is parked. |
+/// | `batch` | `100` | For a handler that takes a [`Batch`]: the most items in one, up to 10,000. |
+/// | `linger` | `"200ms"` | How long a batch waits to fill, at most 5 minutes. |
 ///
 /// A length of time is written as `500ms`, `1.5s`, `1m30s`, `2 min`, `3h` or `1d`.
 ///
 /// The arguments are [extractors](FromMessage), and the result is a [`HandlerResult`]. The
 /// function stays as written, so a unit test can call it. Beside it goes a type of the same name,
-/// with `on(queue)`, which gives a [`Consumer`], and `policy()`, which gives the [`Policy`].
+/// with `on(queue)`, which gives a [`Consumer`], `route()`, which gives a [`Route`], and `policy()`,
+/// which gives the [`Policy`].
 ///
 /// That type clashes with a module of the same name in one scope. With `charge` in `mod charge`,
 /// write `charge::charge::on("orders")`, and don't import the function beside the module.
@@ -109,8 +114,9 @@ pub use lapin;
 pub use self::format::record::Death;
 pub use self::format::topology::{Role, Topology};
 pub use self::handler::{
-    Attempt, Cancellation, Failure, FromMessage, Handler, HandlerResult, HandlerService, Json,
-    Message, Outgoing, Publisher, QuickRetry, QuickRetryLayer, State, StateType,
+    Attempt, Batch, Cancellation, Failure, FromMessage, Handler, HandlerResult, HandlerService,
+    Json, Message, Outgoing, Publisher, QuickRetry, QuickRetryLayer, Route, Router, State,
+    StateType,
 };
 pub use self::model::{
     Backoff, Cause, Error, ErrorKind, Exchange, Outcome, Overflow, Policy, Queue, Reason,

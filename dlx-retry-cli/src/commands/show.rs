@@ -110,6 +110,7 @@ fn history(message: &Parked, now: SystemTime) -> Vec<String> {
         ("failed attempts", Some(message.attempts.to_string())),
         ("first failure", message.first_failure.map(time)),
         ("parked", message.parked_at.map(time)),
+        ("route", message.route.clone()),
         ("handler", message.handler.clone()),
         ("host", message.host.clone()),
         ("dropped headers", message.dropped_headers.clone()),

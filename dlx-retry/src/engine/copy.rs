@@ -17,6 +17,8 @@ pub(crate) struct Fault {
     pub(crate) text: String,
     /// The same without what may quote the body.
     pub(crate) logged: String,
+    /// Whether it was a whole batch's, and so may be another item's.
+    pub(crate) is_shared: bool,
 }
 
 /// Who makes a copy, and when.
@@ -24,6 +26,9 @@ pub(crate) struct Author<'a> {
     pub(crate) queue: &'a str,
     pub(crate) policy: &'a Policy,
     pub(crate) handler: &'a str,
+    pub(crate) route: Option<&'a str>,
+    /// Set if the message matches no route.
+    pub(crate) why_unrouted: Option<&'a str>,
     pub(crate) host: &'a str,
     pub(crate) frame_max: usize,
     pub(crate) time: SystemTime,
@@ -42,7 +47,7 @@ pub(crate) fn copy_for(
             reason,
             error: match fault {
                 Some(fault) => fault.text.clone(),
-                None => why_it_was_not_run(message, reason, author.policy),
+                None => why_it_was_not_run(message, reason, author),
             },
             kind: fault.and_then(|fault| fault.decision.kind),
             attempts: plan.failures,
@@ -66,6 +71,7 @@ pub(crate) fn copy_for(
             kind: cause.kind.or_else(|| recorded(message, headers::KIND)),
             time,
             handler: author.handler,
+            route: author.route,
             host: author.host,
         }),
     };
@@ -81,7 +87,7 @@ pub(crate) fn copy_for(
     (copy(properties, stamp, author.frame_max), cause)
 }
 
-fn why_it_was_not_run(message: &Received, reason: Reason, policy: &Policy) -> String {
+fn why_it_was_not_run(message: &Received, reason: Reason, author: &Author<'_>) -> String {
     if let Some(error) = recorded(message, headers::ERROR) {
         return printable(error, MAX_ERROR);
     }
@@ -93,8 +99,9 @@ fn why_it_was_not_run(message: &Received, reason: Reason, policy: &Policy) -> St
         }
         Reason::Crash => format!(
             "the process ended {} times while running only this message",
-            policy.crashes
+            author.policy.crashes
         ),
+        Reason::Unrouted => printable(author.why_unrouted.unwrap_or_default(), 1024),
         Reason::Exhausted => "it came back with its retries already spent".into(),
         Reason::Unmovable => "its headers are too large to be published again".into(),
         Reason::Unreadable => {

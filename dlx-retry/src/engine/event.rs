@@ -30,6 +30,8 @@ pub(crate) enum Event<'a> {
     Succeeded,
     Failed {
         decision: Decision,
+        /// Whether the error was a whole batch's.
+        is_shared: bool,
         time: SystemTime,
         /// Any random number, for jitter.
         roll: usize,

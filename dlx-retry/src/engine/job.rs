@@ -24,6 +24,16 @@ pub(crate) enum Source {
     Forward,
 }
 
+/// Which other messages may be in its batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Company {
+    /// Any that come within the linger.
+    Any,
+    /// It should not linger, since others wait for it.
+    WhoeverIsReady,
+    None,
+}
+
 #[derive(Debug)]
 pub(crate) struct Job {
     pub(crate) source: Source,
@@ -37,6 +47,11 @@ pub(crate) struct Job {
     pub(super) probe: Option<Probe>,
     /// Set once an attempt has failed.
     pub(super) failure: Option<Decision>,
+    /// Whether that failure was a whole batch's.
+    pub(super) shares_failure: bool,
+    pub(super) company: Company,
+    /// False if it matches no route of a router.
+    pub(super) has_route: bool,
     pub(super) has_run: bool,
     /// Whether its next delivery is already known not to follow a crash.
     pub(super) is_excused: bool,
@@ -98,6 +113,13 @@ impl Job {
             place: Place::default(),
             probe: None,
             failure: None,
+            shares_failure: false,
+            company: match source {
+                Source::Suspects { isolated: true } => Company::None,
+                Source::Suspects { isolated: false } => Company::WhoeverIsReady,
+                _ => Company::Any,
+            },
+            has_route: true,
             has_run: false,
             is_excused: false,
             barrier: None,
@@ -107,6 +129,11 @@ impl Job {
     /// For a delivery on a channel that checked the queue after subscribing.
     pub(crate) fn on_checked_queue(mut self, checked: bool) -> Self {
         self.queue_is_checked = checked;
+        self
+    }
+
+    pub(crate) fn with_route(mut self, has_route: bool) -> Self {
+        self.has_route = has_route;
         self
     }
 
@@ -129,6 +156,14 @@ impl Job {
     /// Whether it has yet to reach the inner service.
     pub(crate) fn is_waiting(&self) -> bool {
         matches!(self.state, State::Waiting)
+    }
+
+    pub(crate) fn company(&self) -> Company {
+        match self.probe {
+            // A pause tries one message at a time.
+            Some(_) => Company::None,
+            None => self.company,
+        }
     }
 
     pub(crate) fn barrier_hold(&self) -> Option<&BarrierHold> {

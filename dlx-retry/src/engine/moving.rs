@@ -51,6 +51,7 @@ impl Step<'_> {
         let plan = self.moving().plan;
         match (plan.to, plan.if_stuck) {
             (to, _) if whole || matches!(to, Destination::ParkingLot(_)) => self.publish(to, 0),
+            (_, IfStuck::Wait) if self.job.shares_failure => self.run_again_alone(),
             // Bookkeeping is not worth a publisher's header.
             (Destination::Suspects, _) => self.give_up_move(IfStuck::Run),
             (_, IfStuck::Wait | IfStuck::RunOnceResumed) => self.begin_move(Move {

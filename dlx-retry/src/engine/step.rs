@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use super::Engine;
 use super::event::{Action, Event, Note, Settlement, Situation};
-use super::job::{BarrierHold, Job, Source, State};
+use super::job::{BarrierHold, Company, Job, Source, State};
 use super::outage::{Blame, Probe};
 use super::verdict::{DeliveryFacts, Destination, IfStuck, Move, QueueCapabilities, Verdict};
 use crate::format::record::Received;
@@ -50,9 +50,13 @@ impl Engine {
             Event::Succeeded => step.succeed(),
             Event::Failed {
                 decision,
+                is_shared,
                 time,
                 roll,
-            } => step.fail(decision, time, roll),
+            } => {
+                step.job.shares_failure = is_shared;
+                step.fail(decision, time, roll)
+            }
             Event::Interrupted => step.hand_back(),
             Event::ChannelLost => Action::Abandon,
             Event::LostWhileRunning => {
@@ -108,6 +112,7 @@ impl<'a> Step<'a> {
         DeliveryFacts {
             history: &self.message.history,
             routing_key: self.message.delivery.routing_key.as_str(),
+            has_route: self.job.has_route,
             is_suspect: matches!(source, Source::Suspects { .. }),
             isolated: source == Source::Suspects { isolated: true },
             policy: self.situation.policy,
@@ -120,6 +125,10 @@ impl<'a> Step<'a> {
                 _ => self.situation.capabilities,
             },
         }
+    }
+
+    fn is_last_attempt(&self) -> bool {
+        self.message.history.failures >= self.situation.policy.retry_limit()
     }
 
     pub(super) fn note(&mut self, note: Note) {
@@ -138,6 +147,11 @@ impl<'a> Step<'a> {
             Source::Returning => self.triage().or(Some(facts.move_unrun())),
             _ => self.triage().or_else(|| self.set_aside_in_a_pause()),
         };
+        let timeout = self.situation.policy.timeout;
+        if self.is_last_attempt() && !self.engine.timeout.may_hold(timeout * 2) {
+            // The broker would leave no time to call it again after its batch has timed out.
+            self.job.company = Company::None;
+        }
         let Some(plan) = plan else {
             return self.wait_for_turn();
         };
@@ -252,19 +266,27 @@ impl<'a> Step<'a> {
         let misrouted = self.engine.last_misrouted_nack;
         facts.capabilities.ladder &= misrouted.is_none_or(|at| now >= at + MISROUTING_KEPT);
         match facts.judge(disposition, time, roll) {
+            verdict if self.job.shares_failure && verdict.is_final() => self.run_again_alone(),
             Verdict::Ack => self.settle(Settlement::Ack, Outcome::Discarded),
             Verdict::Move(plan) => self.begin_move(plan),
             Verdict::Nack(holding) => self.nack(holding, Some(facts.move_instead_of_nack(holding))),
         }
     }
 
+    /// For an item of a batch that would be parked or dropped for what may be another's error.
+    pub(super) fn run_again_alone(&mut self) -> Action {
+        (self.job.failure, self.job.shares_failure) = (None, false);
+        self.job.company = Company::None;
+        self.wait_for_turn()
+    }
+
     fn blame(&mut self, disposition: Disposition) -> Blame {
+        let is_last = self.is_last_attempt();
         let is_a_retry = matches!(disposition, Disposition::Retry | Disposition::RetryAfter(_));
         let Some(outage) = self.engine.outage.as_mut().filter(|_| is_a_retry) else {
             return Blame::Message;
         };
         let was_paused = outage.is_paused();
-        let is_last = self.message.history.failures >= self.situation.policy.retry_limit();
         let blame = outage.failed(self.message, is_last, self.job.probe);
         if outage.is_paused() && !was_paused {
             let waiting = self.engine.scheduler.take_all_wakers();

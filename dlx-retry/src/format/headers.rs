@@ -24,6 +24,7 @@ pub(crate) const ERROR: &str = "dlx-retry-error";
 pub(crate) const KIND: &str = "dlx-retry-kind";
 pub(crate) const LAST_FAILURE: &str = "dlx-retry-last-failure";
 pub(crate) const HANDLER: &str = "dlx-retry-handler";
+pub(crate) const ROUTE: &str = "dlx-retry-route";
 pub(crate) const HOST: &str = "dlx-retry-host";
 pub(crate) const DROPPED: &str = "dlx-retry-dropped-headers";
 

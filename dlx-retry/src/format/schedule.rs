@@ -42,6 +42,8 @@ pub(crate) fn chosen_grid() -> impl Iterator<Item = Duration> {
 pub(crate) struct Schedule {
     /// For each step, its own holding queue and then those that jitter may pick instead.
     steps: Vec<Vec<Holding>>,
+    /// The delays that nacks lead to. They differ from the steps only for a route of a router.
+    ladder: Vec<Duration>,
 }
 
 impl Schedule {
@@ -66,9 +68,28 @@ impl Schedule {
             }
             choices
         });
+        let steps = Vec::from_iter(steps);
         Self {
-            steps: steps.collect(),
+            ladder: steps.iter().map(|choices| choices[0].delay).collect(),
+            steps,
         }
+    }
+
+    /// The schedule of another policy on the same queue. Where its step is not the ladder's, it
+    /// has a holding queue of exactly that delay, which only a move reaches.
+    pub(crate) fn of_route(&self, policy: &Policy) -> Self {
+        let mut steps = Self::new(policy).steps;
+        for (index, choices) in steps.iter_mut().enumerate() {
+            let own = &mut choices[0];
+            let on_ladder = index.min(self.ladder.len() - 1);
+            own.step = (self.ladder[on_ladder] == own.delay).then_some(on_ladder + 1);
+        }
+        let ladder = self.ladder.clone();
+        Self { steps, ladder }
+    }
+
+    pub(crate) fn ladder(&self) -> &[Duration] {
+        &self.ladder
     }
 
     pub(crate) fn steps(&self) -> impl ExactSizeIterator<Item = Holding> {
@@ -100,7 +121,7 @@ impl Schedule {
 
     /// The step to which the broker routes a nacked message with this key.
     pub(crate) fn step_reached_by(&self, routing_key: &str) -> usize {
-        let last = self.steps.len();
+        let last = self.ladder.len();
         let step = routing_key
             .strip_prefix(STEP_KEY)
             .and_then(|step| step.parse().ok());

@@ -139,6 +139,17 @@ impl Failure {
         )
     }
 
+    /// For an extractor's rejection, which parks the message unless it carries a decision.
+    pub(crate) fn from_rejection(rejection: BoxError) -> Self {
+        match rejection.downcast::<Self>() {
+            Ok(failure) => *failure,
+            Err(error) => match decision_in(&error) {
+                Some(decision) => Self::decided(decision, error),
+                None => Self::new(Disposition::Undecodable, error),
+            },
+        }
+    }
+
     pub(crate) fn decided(decision: Decision, error: BoxError) -> Self {
         Self(Mark { decision, error })
     }
@@ -207,6 +218,19 @@ fn chain_from<'a>(
         }
     })
     .take(64)
+}
+
+/// The first error of this type in the chain, even one that a `Failure` wraps.
+pub(crate) fn find_in<E: StdError + 'static>(error: &BoxError) -> Option<&E> {
+    chain(error).find_map(|mut error| {
+        while let Some(mark) = error.downcast_ref::<Mark>() {
+            error = match mark.error.downcast_ref::<Failure>() {
+                Some(inner) => &inner.0,
+                None => mark.error.as_ref(),
+            };
+        }
+        error.downcast_ref()
+    })
 }
 
 /// The outermost decision in the error.

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
-use tower::{BoxError, Service};
+use tower::util::BoxService;
+use tower::{BoxError, Service, ServiceExt};
 
-use super::failure::boxed;
+use super::failure::{boxed, describe, find_in};
 use crate::handler::{FromMessage, Message, StateType};
-use crate::model::Error;
+use crate::model::{Error, ErrorKind};
 
 /// What a handler returns: `Result<(), E>`, for any `E` that converts into a boxed error.
 #[diagnostic::on_unimplemented(
@@ -36,6 +37,11 @@ impl<E: Into<BoxError> + 'static> HandlerResult for Result<(), E> {
     note = "put `#[dead_letter]` on it to see which part is wrong"
 )]
 pub trait Handler<Arguments>: Send + Sync + 'static {
+    #[doc(hidden)]
+    const TAKES_BATCH: bool = false;
+    #[doc(hidden)]
+    const TAKES_ONLY_SHARED: bool = false;
+
     /// Extracts the arguments and runs the function.
     fn call(&self, message: Message) -> BoxFuture<'static, Result<(), BoxError>>;
 
@@ -52,6 +58,9 @@ macro_rules! handlers {
             Function: Fn($($argument),*) -> Run + Send + Sync + 'static,
             Run: Future<Output: HandlerResult> + Send + 'static,
         {
+            const TAKES_BATCH: bool = false $(|| $argument::IS_BATCH)*;
+            const TAKES_ONLY_SHARED: bool = true $(&& $argument::IS_SHARED)*;
+
             fn call(&self, message: Message) -> BoxFuture<'static, Result<(), BoxError>> {
                 let start = || Ok::<_, BoxError>(self($(message.extract::<$argument>()?),*));
                 let started = start();
@@ -81,12 +90,21 @@ pub struct HandlerService {
 
 /// The program is at fault, so no message can run and none should be charged.
 #[derive(Debug)]
-pub(crate) struct MissingState(pub(crate) Error);
+pub(crate) struct ProgramFault(pub(crate) Error);
 
 impl HandlerService {
     /// Wraps the handler.
     pub fn new<Arguments>(handler: impl Handler<Arguments>) -> Self {
         Self::of(handler)
+    }
+
+    pub(super) fn from_fn(
+        call: impl Fn(Message) -> BoxFuture<'static, Result<(), BoxError>> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            call: Arc::new(call),
+            states: Arc::default(),
+        }
     }
 
     fn of<Arguments, H: Handler<Arguments>>(handler: H) -> Self {
@@ -109,7 +127,7 @@ impl Service<Message> for HandlerService {
     fn call(&mut self, message: Message) -> Self::Future {
         match (self.states.iter()).try_for_each(|state| state.check(message.context())) {
             Ok(()) => (self.call)(message),
-            Err(error) => Box::pin(std::future::ready(Err(MissingState(error).into()))),
+            Err(error) => Box::pin(std::future::ready(Err(ProgramFault(error).into()))),
         }
     }
 }
@@ -120,10 +138,31 @@ impl std::fmt::Debug for HandlerService {
     }
 }
 
-impl std::fmt::Display for MissingState {
+impl ProgramFault {
+    pub(crate) fn find(error: &BoxError) -> Option<&Error> {
+        find_in::<Self>(error).map(|fault| &fault.0)
+    }
+}
+
+impl std::fmt::Display for ProgramFault {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl std::error::Error for MissingState {}
+impl std::error::Error for ProgramFault {}
+
+/// A handler inside its layers.
+pub(crate) type Inner = BoxService<Message, (), BoxError>;
+
+pub(crate) fn erase<S>(service: S) -> Inner
+where
+    S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
+{
+    BoxService::new(service.map_response(drop).map_err(boxed))
+}
+
+pub(crate) fn unready(error: BoxError) -> Error {
+    let text = format!("the service failed in poll_ready: {}", describe(&error));
+    Error::new(ErrorKind::Service, text).with_source(error)
+}

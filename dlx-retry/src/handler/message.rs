@@ -2,18 +2,18 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
 
 use bytes::Bytes;
 use lapin::BasicProperties;
 use tokio_util::sync::CancellationToken;
-use tower::BoxError;
 
 use super::context::Context;
-use super::failure::{boxed, decision_in};
+use super::failure::boxed;
 use crate::format::record::{Death, Received};
-use crate::handler::{Failure, FromMessage};
-use crate::model::Disposition;
+use crate::handler::{Failure, FromMessage, Items};
+use crate::support::lock;
 
 /// A message as its publisher sent it, on every attempt. It is cheap to clone.
 ///
@@ -27,20 +27,65 @@ struct Inner {
     context: Arc<Context>,
     cancellation: OnceLock<CancellationToken>,
     cancellation_taken: AtomicBool,
+    route_number: usize,
+    /// Set if it stands for a batch.
+    items: Option<Arc<Items>>,
+    start: Mutex<Start>,
+}
+
+/// When the timeout of its attempt begins to run.
+#[derive(Clone, Copy)]
+pub(crate) enum Start {
+    WithTheCall,
+    /// It waits for a layer of its route to be ready.
+    NotYet,
+    At(Instant),
 }
 
 impl Message {
-    pub(crate) fn new(received: Received, retries: u32, context: Arc<Context>) -> Self {
+    pub(crate) fn new(
+        received: Received,
+        route_number: usize,
+        retries: u32,
+        context: Arc<Context>,
+    ) -> Self {
         let attempt = Attempt {
             number: received.history.failures.saturating_add(1),
             last: received.history.failures >= retries,
         };
+        Self::of(received, route_number, attempt, context, None)
+    }
+
+    /// A copy of this one, for a call with the batch that it is the first of.
+    pub(crate) fn standing_for(&self, items: Arc<Items>) -> Self {
+        let (inner, first) = (&*self.0, self.received());
+        let received = Received::new(first.id, first.delivery.clone(), first.history.clone());
+        let context = inner.context.clone();
+        Self::of(
+            received,
+            inner.route_number,
+            inner.attempt,
+            context,
+            Some(items),
+        )
+    }
+
+    fn of(
+        received: Received,
+        route_number: usize,
+        attempt: Attempt,
+        context: Arc<Context>,
+        items: Option<Arc<Items>>,
+    ) -> Self {
         Self(Arc::new(Inner {
             received,
             attempt,
             context,
             cancellation: OnceLock::new(),
             cancellation_taken: AtomicBool::new(false),
+            route_number,
+            items,
+            start: Mutex::new(Start::WithTheCall),
         }))
     }
 
@@ -84,11 +129,37 @@ impl Message {
 
     /// Runs an extractor, as if it were an argument of the handler. Returning its error parks the
     /// message as undecodable.
-    pub fn extract<T: FromMessage>(&self) -> Result<T, BoxError> {
-        T::from_message(self).map_err(|rejection| match boxed(rejection) {
-            error if decision_in(&error).is_some() => error,
-            error => Failure::new(Disposition::Undecodable, error).into(),
-        })
+    ///
+    /// ```
+    /// use dlx_retry::{Json, Message, dead_letter};
+    ///
+    /// #[dead_letter]
+    /// async fn count(message: Message) -> anyhow::Result<()> {
+    ///     if message.routing_key() == "count" {
+    ///         let Json(number): Json<u64> = message.extract()?;
+    ///         println!("{number}");
+    ///     }
+    ///     Ok(())
+    /// }
+    /// ```
+    pub fn extract<T: FromMessage>(&self) -> Result<T, Failure> {
+        T::from_message(self).map_err(|rejection| Failure::from_rejection(boxed(rejection)))
+    }
+
+    pub(crate) fn route_number(&self) -> usize {
+        self.0.route_number
+    }
+
+    pub(super) fn items(&self) -> Option<&Arc<Items>> {
+        self.0.items.as_ref()
+    }
+
+    pub(crate) fn start(&self) -> Start {
+        *lock(&self.0.start)
+    }
+
+    pub(super) fn set_start(&self, start: Start) {
+        *lock(&self.0.start) = start;
     }
 
     pub(crate) fn received(&self) -> &Received {

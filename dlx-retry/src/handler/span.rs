@@ -11,7 +11,7 @@ use crate::support::text::printable;
 
 const TRACEPARENT: &str = "traceparent";
 
-pub(crate) fn attempt_span(queue: &str, message: &Message) -> Span {
+pub(crate) fn attempt_span(queue: &str, route: Option<&str>, message: &Message) -> Span {
     let shown = |text: &str| printable(text, 255);
     let id = |id: &Option<ShortString>| id.as_ref().map(|id| shown(id.as_str()));
     let traceparent = || headers::text(message.properties(), TRACEPARENT);
@@ -28,6 +28,8 @@ pub(crate) fn attempt_span(queue: &str, message: &Message) -> Span {
         messaging.message.id = id(message.properties().message_id()),
         messaging.message.conversation_id = id(message.properties().correlation_id()),
         messaging.message.body.size = message.body().len() as i64,
+        messaging.batch.message_count = Empty,
+        dlx_retry.route = route,
         dlx_retry.attempt = i64::from(message.attempt().number()),
         traceparent = traceparent().map(shown),
         "error.type" = Empty,

@@ -11,7 +11,7 @@ use crate::model::Error;
 
 /// The delay before each retry: at most 32 delays, each from 1 ms to 30 days.
 ///
-/// It reads the same text as the attribute, with `parse` or serde.
+/// It reads the same text as the attribute, with `parse` or serde, which also takes a list.
 ///
 /// ```
 /// use dlx_retry::Backoff;
@@ -76,13 +76,5 @@ impl fmt::Display for Backoff {
 impl serde::Serialize for Backoff {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)
-    }
-}
-
-impl<'de> serde::Deserialize<'de> for Backoff {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?
-            .parse()
-            .map_err(serde::de::Error::custom)
     }
 }

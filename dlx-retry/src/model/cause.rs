@@ -12,6 +12,8 @@ pub enum Reason {
     Permanent,
     /// An extractor could not decode it.
     Undecodable,
+    /// It matched no route of a [`Router`](crate::Router) that has no fallback.
+    Unrouted,
     /// It ended the process, while running alone, too often.
     Crash,
     /// It was postponed past [`Policy::max_age`](crate::Policy::max_age), or its handler chose
@@ -37,10 +39,11 @@ pub enum Reason {
 }
 
 impl Reason {
-    const NAMES: [(Self, &'static str); 12] = [
+    const NAMES: [(Self, &'static str); 13] = [
         (Self::Exhausted, "exhausted"),
         (Self::Permanent, "permanent"),
         (Self::Undecodable, "undecodable"),
+        (Self::Unrouted, "unrouted"),
         (Self::Crash, "crash"),
         (Self::TooOld, "too_old"),
         (Self::Unmovable, "unmovable"),

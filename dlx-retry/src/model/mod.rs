@@ -4,6 +4,7 @@ mod backoff;
 #[cfg(feature = "backoff")]
 mod backoff_crate;
 mod cause;
+mod config;
 mod decision;
 mod error;
 mod outcome;
@@ -17,6 +18,7 @@ pub(crate) use self::decision::{Decision, Disposition};
 pub use self::error::{Error, ErrorKind};
 pub use self::outcome::Outcome;
 pub use self::policy::Policy;
+pub(crate) use self::queue::sendable;
 pub(crate) use self::queue::{Counts, Inlet};
 pub use self::queue::{Exchange, Overflow, Queue};
 pub(crate) use self::refusal::{Current, Refusal};

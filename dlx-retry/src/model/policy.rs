@@ -18,15 +18,26 @@ use crate::model::{Backoff, Error};
 ///     .timeout(Duration::from_secs(30));
 /// # Ok::<(), dlx_retry::Error>(())
 /// ```
+///
+/// With serde it reads the attribute's keys and `max_age`, all optional. An unknown key or a bad
+/// value is an error at once.
+///
+/// ```
+/// let json = r#"{ "backoff": "1s, 10s", "retries": 5, "timeout": "30s" }"#;
+/// let policy: dlx_retry::Policy = serde_json::from_str(json)?;
+/// # Ok::<(), serde_json::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Policy {
     pub(crate) backoff: Backoff,
-    retries: Option<u32>,
+    pub(super) retries: Option<u32>,
     pub(crate) jitter: f64,
     pub(crate) timeout: Duration,
     pub(crate) crashes: u32,
     pub(crate) max_age: Duration,
+    pub(super) batch: Option<usize>,
+    pub(super) linger: Option<Duration>,
 }
 
 impl Default for Policy {
@@ -38,6 +49,8 @@ impl Default for Policy {
             timeout: Self::DEFAULT_TIMEOUT,
             crashes: 3,
             max_age: Duration::from_secs(24 * 3600),
+            batch: None,
+            linger: None,
         }
     }
 }
@@ -90,6 +103,32 @@ impl Policy {
         self
     }
 
+    /// For a handler that takes a [`Batch`](crate::Batch): the most items in one, by default 100
+    /// and at most 10,000.
+    pub fn batch(mut self, size: usize) -> Self {
+        self.batch = Some(size);
+        self
+    }
+
+    /// For a handler that takes a [`Batch`](crate::Batch): how long the first item waits for the
+    /// batch to fill, by default 200 ms and at most 5 minutes.
+    pub fn linger(mut self, linger: Duration) -> Self {
+        self.linger = Some(linger);
+        self
+    }
+
+    pub(crate) fn asks_for_batches(&self) -> bool {
+        self.batch.is_some() || self.linger.is_some()
+    }
+
+    pub(crate) fn batch_size(&self) -> usize {
+        self.batch.unwrap_or(100)
+    }
+
+    pub(crate) fn linger_time(&self) -> Duration {
+        self.linger.unwrap_or(Duration::from_millis(200))
+    }
+
     pub(crate) fn retry_limit(&self) -> u32 {
         self.retries.unwrap_or(self.backoff.delays().len() as u32)
     }
@@ -100,6 +139,8 @@ impl Policy {
             limits::check_retries(self.retry_limit())?;
             limits::check_jitter(self.jitter)?;
             limits::check_timeout(self.timeout)?;
+            limits::check_batch(self.batch_size())?;
+            limits::check_linger(self.linger_time())?;
             limits::check_crashes(self.crashes)
         };
         checks().map_err(Error::invalid)

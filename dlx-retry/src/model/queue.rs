@@ -182,7 +182,7 @@ impl Queue {
 }
 
 /// RabbitMQ's tables have no short strings, and writing one fails the connection.
-fn sendable(value: AMQPValue) -> AMQPValue {
+pub(crate) fn sendable(value: AMQPValue) -> AMQPValue {
     match value {
         AMQPValue::ShortString(text) => AMQPValue::LongString(text.as_str().into()),
         other => other,

@@ -35,6 +35,8 @@ struct Line {
     first_failure: Option<String>,
     parked_at: Option<String>,
     handler: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    route: Option<String>,
     host: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     dropped_headers: Option<String>,
@@ -180,6 +182,7 @@ impl Parked {
             first_failure: write_time(self.first_failure),
             parked_at: write_time(self.parked_at),
             handler: self.handler.clone(),
+            route: self.route.clone(),
             host: self.host.clone(),
             dropped_headers: self.dropped_headers.clone(),
             deaths: self.deaths.iter().map(death).collect(),
@@ -229,6 +232,7 @@ impl Line {
             first_failure: read_time("first_failure", self.first_failure)?,
             parked_at: read_time("parked_at", self.parked_at)?,
             handler: self.handler,
+            route: self.route,
             host: self.host,
             dropped_headers: self.dropped_headers,
             deaths: deaths.collect::<Result<_, String>>()?,

@@ -72,6 +72,7 @@ pub(super) fn plain(
             (headers::KIND, text(&message.kind)),
             (headers::LAST_FAILURE, message.parked_at.map(from_time)),
             (headers::HANDLER, text(&message.handler)),
+            (headers::ROUTE, text(&message.route)),
             (headers::HOST, text(&message.host)),
             (headers::DROPPED, text(&message.dropped_headers)),
             (headers::DEATHS, deaths),

@@ -73,6 +73,8 @@ pub struct Parked {
     pub parked_at: Option<SystemTime>,
     /// The handler that failed, if a worker parked it.
     pub handler: Option<String>,
+    /// Its route, if that worker has a [`Router`](crate::Router).
+    pub route: Option<String>,
     /// That worker's host.
     pub host: Option<String>,
     /// The names of headers that the parked copy could not keep.
@@ -173,6 +175,7 @@ impl Parked {
                 None => headers::time(delivered, headers::LAST_FAILURE).filter(|_| by_worker),
             },
             handler: noted(headers::HANDLER).map(Into::into),
+            route: noted(headers::ROUTE).map(Into::into),
             host: noted(headers::HOST).map(Into::into),
             dropped_headers: noted(headers::DROPPED).map(Into::into),
             deaths: match death {

@@ -159,6 +159,7 @@ impl<'a> Spillover<'a> {
                 kind: None,
                 time: SystemTime::now(),
                 handler: "dlx replay",
+                route: None,
                 host,
             }),
         };

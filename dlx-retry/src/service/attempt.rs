@@ -1,46 +1,42 @@
-//! Runs the handler once, and turns whatever happens into an event.
+//! One delivery's attempt, alone or in a batch, and the event that it ends in.
 
-use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use dlx_retry_syntax::format_duration;
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, poll_immediate};
+use tokio::sync::oneshot::Receiver;
 use tokio::task::unconstrained;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
-use tower::{BoxError, Service, ServiceExt};
-use tracing::{Instrument, Span, debug, warn};
+use tracing::{Span, debug, warn};
 
-use super::driver::unready;
+use super::batcher::join_batch;
+use super::call::{Answer, Call, Called, Running};
 use super::task::{Attempted, Task};
-use crate::engine::{Action, Engine, Event, Fault, SLOW};
-use crate::format::record::copy::MAX_ERROR;
-use crate::handler::{
-    Failure, MissingState, attempt_span, chain, decision_in, describe, record_failure, without_json,
-};
+use crate::engine::{Action, Event, Fault};
+use crate::handler::{attempt_span, record_failure};
 use crate::model::{Disposition, Error};
-use crate::support::text::printable;
-use crate::support::{now, step_aside};
+use crate::support::step_aside;
 
-/// How long a handler that took `Cancellation` gets to stop after its timeout.
-const WIND_DOWN: Duration = Duration::from_secs(5);
-
-/// `None` if the delivery should no longer start, and an error if the service is broken.
-type Called = Result<Option<Running>, Error>;
-pub(super) type Running = BoxFuture<'static, Result<(), BoxError>>;
+pub(super) enum Started {
+    Alone(Running),
+    InBatch(Receiver<Answer>),
+}
 
 impl Task {
     /// Gives `None` if it would have to wait.
     pub(super) fn call_at_once(&self, attempted: &mut Attempted) -> Option<Action> {
-        let called = unconstrained(self.call(self.span(attempted))).now_or_never()?;
+        if self.driver.batch_calls.is_some() {
+            return Some(self.join_batch(attempted));
+        }
+        let called = unconstrained(self.start_call(self.span(attempted))).now_or_never()?;
         Some(self.note_call(called, attempted).0)
     }
 
     pub(super) async fn call_when_ready(&self, attempted: &mut Attempted) -> Action {
-        let called = self.unless_stopped(self.call(self.span(attempted))).await;
-        let (action, others_wait) = self.note_call(called.unwrap_or(Ok(None)), attempted);
+        if self.driver.batch_calls.is_some() {
+            return self.join_batch(attempted);
+        }
+        let called = self.unless_stopped(self.start_call(self.span(attempted)));
+        let called = called.await.unwrap_or(Ok(None));
+        let (action, others_wait) = self.note_call(called, attempted);
         // The next in line is woken on this thread, which the handler may now block.
         if others_wait {
             step_aside().await;
@@ -49,60 +45,67 @@ impl Task {
     }
 
     pub(super) async fn attempt(&self, attempted: &mut Attempted) -> Action {
-        let handler = attempted.handler.take().expect("it has been called");
         let span = self.span(attempted).clone();
-        // Tokio runs the task that was spawned last before those that were spawned with it.
-        if self.driver.begun.fetch_add(1, Relaxed) < attempted.number {
-            step_aside().await;
-        }
-        let started = Instant::now();
-        // The handler is dropped in here, so that a panic in a destructor is caught too.
-        let ran = AssertUnwindSafe(self.await_handler(handler).instrument(span.clone()));
-        let result = ran.catch_unwind().await;
-        self.driver.queue.metrics.attempted(started.elapsed());
-        let message = &self.message;
-        match result.unwrap_or_else(|panic| Some(Err(panicked(panic)))) {
-            Some(Ok(())) => {
-                self.driver.queue.metrics.handled();
+        let lost = async {
+            self.acker.lost().await;
+            self.handle(Event::LostWhileRunning);
+        };
+        let answer = match attempted.started.take().expect("it has been called") {
+            Started::Alone(handler) => {
+                // Tokio runs the task that was spawned last before those that were spawned with it.
+                if self.driver.begun.fetch_add(1, Relaxed) < attempted.number {
+                    step_aside().await;
+                }
+                self.call().finish(handler, &span, lost).await
+            }
+            Started::InBatch(answer) => Box::pin(await_batch(answer, lost)).await,
+        };
+        match answer {
+            Answer::Succeeded => {
+                self.route().metrics.handled();
                 self.handle(Event::Succeeded)
             }
-            Some(Err(_))
-                if message.is_cancellable()
-                    && message.is_cancelled()
-                    && self.driver.draining.is_cancelled() =>
-            {
-                self.interrupted()
-            }
-            Some(Err(error)) => span.in_scope(|| self.fail(error, attempted)),
-            None => self.interrupted(),
+            Answer::Failed(fault) => span.in_scope(|| self.fail(fault, attempted)),
+            Answer::Interrupted => self.interrupted(),
+            Answer::Broke(error) => self.break_service(error, attempted),
         }
     }
 
     fn span<'a>(&self, attempted: &'a mut Attempted) -> &'a Span {
-        (attempted.span)
-            .get_or_insert_with(|| attempt_span(self.driver.queue.name(), &self.message))
+        let (queue, route) = (self.driver.queue.name(), self.route().name.as_deref());
+        (attempted.span).get_or_insert_with(|| attempt_span(queue, route, &self.message))
     }
 
-    async fn call(&self, span: &Span) -> Called {
-        let called = async {
-            let barriers = self.driver.queue.group.barriers();
-            while let Some(barrier) = barriers.iter().find(|barrier| barrier.stands()) {
-                barrier.lifted().await;
-            }
-            let mut inner = self.driver.inner.lock().await;
-            inner.ready().await.map_err(unready)?;
-            let may_start = !self.stop().is_cancelled() && !self.acker.is_lost();
-            Ok(may_start.then(|| span.in_scope(|| inner.call(self.message.clone()))))
-        };
-        let called = AssertUnwindSafe(called).catch_unwind().await;
-        called.unwrap_or_else(|panic| Ok(Some(std::future::ready(Err(panicked(panic))).boxed())))
+    fn call(&self) -> Call<'_> {
+        Call {
+            driver: &self.driver,
+            message: &self.message,
+        }
+    }
+
+    fn may_start(&self) -> bool {
+        !self.stop().is_cancelled() && !self.acker.is_lost()
+    }
+
+    async fn start_call(&self, span: &Span) -> Called {
+        self.call().start(span, || self.may_start()).await
+    }
+
+    fn join_batch(&self, attempted: &mut Attempted) -> Action {
+        let company = self.company();
+        if !self.may_start() {
+            return self.interrupted();
+        }
+        let answer = join_batch(&self.driver, &self.message, &self.acker, company);
+        attempted.started = Some(Started::InBatch(answer));
+        self.handle(Event::Called)
     }
 
     /// Also gives whether another task may have been woken.
     fn note_call(&self, called: Called, attempted: &mut Attempted) -> (Action, bool) {
         match called {
             Ok(Some(handler)) => {
-                attempted.handler = Some(handler);
+                attempted.started = Some(Started::Alone(handler));
                 attempted.number = self.driver.called.fetch_add(1, Relaxed);
                 self.handle_and_tell_if_others_wait(Event::Called)
             }
@@ -111,130 +114,53 @@ impl Task {
         }
     }
 
-    /// Gives `None` if a shutdown ran out of patience.
-    async fn await_handler(&self, mut handler: Running) -> Option<Result<(), BoxError>> {
-        // A handler that is done at once needs no timer.
-        match poll_immediate(&mut handler).await {
-            Some(result) => Some(result),
-            None => Box::pin(self.await_slow_handler(handler)).await,
+    fn fail(&self, fault: Box<Fault>, attempted: &mut Attempted) -> Action {
+        let action = self.handle(match self.acker.is_lost() {
+            true => Event::ChannelLost,
+            false => Event::Failed {
+                decision: fault.decision,
+                is_shared: fault.is_shared,
+                time: self.driver.queue.group.options.transport.now(),
+                roll: fastrand::usize(..),
+            },
+        });
+        // Otherwise the attempt goes on, with a call for this message alone.
+        if action != Action::WaitForTurn {
+            self.report(attempted.fault.insert(fault));
         }
-    }
-
-    async fn await_slow_handler(&self, mut handler: Running) -> Option<Result<(), BoxError>> {
-        let (driver, message) = (&self.driver, &self.message);
-        let ask_to_stop = async {
-            tokio::select! {
-                biased;
-                () = self.acker.lost() => drop(self.handle(Event::LostWhileRunning)),
-                () = driver.draining.cancelled() => {}
-            }
-            message.cancel();
-            driver.give_up.cancelled().await;
-        };
-        let limit = tokio::select! {
-            biased;
-            result = &mut handler => return Some(result),
-            () = ask_to_stop => return None,
-            limit = self.timed_out() => limit,
-        };
-        message.cancel();
-        if message.is_cancellable() {
-            // The broker's own timeout is close behind one that was lowered for it.
-            let is_lowered = limit < driver.queue.policy.timeout;
-            let wind_down = WIND_DOWN.min(if is_lowered { limit / 8 } else { WIND_DOWN });
-            let stopped = timeout(wind_down, &mut handler);
-            driver.give_up.run_until_cancelled(stopped).await;
-        }
-        let text = format!("timed out after {}", format_duration(limit));
-        Some(Err(Failure::retry(text).kind("timeout").into()))
-    }
-
-    /// Resolves with the timeout once an attempt that begins now has run that long.
-    async fn timed_out(&self) -> Duration {
-        let (engine, began) = (&self.driver.engine, Instant::now());
-        let current = |engine: &Engine| engine.timeout.limit_for(self.message.received(), now());
-        // Most attempts end within this, and never look.
-        sleep(SLOW.min(self.driver.queue.policy.timeout)).await;
-        loop {
-            let limit = engine.read(current);
-            let lowered = engine.until(|engine| current(engine) < limit);
-            if timeout_at(began + limit, lowered).await.is_err() {
-                return limit;
-            }
-        }
-    }
-
-    fn fail(&self, error: BoxError, attempted: &mut Attempted) -> Action {
-        // An inner timeout layer drops the handler, but not a job that the handler spawned.
-        self.message.cancel();
-        // Classifiers, `Display` and `source` are the user's code too.
-        let read = catch_unwind(AssertUnwindSafe(|| self.read(error)));
-        let fault = match read.unwrap_or_else(|panic| self.read(panicked(panic))) {
-            Ok(fault) => attempted.fault.insert(Box::new(fault)),
-            Err(error) => return self.break_service(error, attempted),
-        };
-        self.report(fault);
-        if self.acker.is_lost() {
-            return self.handle(Event::ChannelLost);
-        }
-        self.handle(Event::Failed {
-            decision: fault.decision,
-            time: self.driver.queue.group.options.transport.now(),
-            roll: fastrand::usize(..),
-        })
-    }
-
-    /// It fails if the program is at fault, and not the message.
-    fn read(&self, error: BoxError) -> Result<Fault, Error> {
-        if let Some(MissingState(cause)) = chain(&error).find_map(|error| error.downcast_ref()) {
-            return Err(cause.clone());
-        }
-        let error = self.message.context().classify(error);
-        let (decision, text) = (decision_in(&error).unwrap_or_default(), describe(&error));
-        let logged = match decision.disposition {
-            Disposition::Undecodable => {
-                "the body cannot be decoded; the parked copy says why".into()
-            }
-            _ => printable(&without_json(&error, text.clone()), MAX_ERROR),
-        };
-        Ok(Fault {
-            decision,
-            text: printable(&text, MAX_ERROR),
-            logged,
-        })
+        action
     }
 
     fn report(&self, fault: &Fault) {
-        let (metrics, queue) = (&self.driver.queue.metrics, self.driver.queue.name());
+        let (metrics, queue) = (&self.route().metrics, self.driver.queue.name());
         let (kind, error) = (fault.decision.kind, fault.logged.as_str());
+        let route = self.route().name.as_deref();
         match fault.decision.disposition {
-            Disposition::Discard => {
+            Disposition::Discard if !fault.is_shared => {
                 metrics.discarded(kind);
-                warn!(queue, kind, error, discarded = ?self.message, "discarded");
+                warn!(queue, route, kind, error, discarded = ?self.message, "discarded");
             }
-            Disposition::Postpone(delay) => debug!(queue, kind, error, ?delay, "postponed"),
+            Disposition::Postpone(delay) => debug!(queue, route, kind, error, ?delay, "postponed"),
             _ => {
                 metrics.failed(kind);
                 record_failure(&Span::current(), kind);
                 let attempt = self.message.attempt().number();
-                warn!(queue, kind, error, attempt, "attempt failed");
+                warn!(queue, route, kind, error, attempt, "attempt failed");
             }
         }
     }
 
     fn break_service(&self, error: Error, attempted: &mut Attempted) -> Action {
-        let error = attempted
-            .broke
-            .insert(error.on_queue(self.driver.queue.name()));
-        let _ = self.driver.broken.set(error.clone());
-        self.driver.stop.cancel();
+        attempted.broke = Some(self.driver.break_with(error));
         self.interrupted()
     }
 }
 
-pub(super) fn panicked(panic: Box<dyn Any + Send>) -> BoxError {
-    let text = panic.downcast_ref::<&str>().copied();
-    let text = text.or(panic.downcast_ref::<String>().map(String::as_str));
-    let text = format!("panicked: {}", text.unwrap_or("(not text)"));
-    Failure::retry(text).kind("panic").into()
+async fn await_batch(mut answer: Receiver<Answer>, lost: impl Future) -> Answer {
+    let answer = tokio::select! {
+        biased;
+        answer = &mut answer => answer,
+        _ = lost => answer.await,
+    };
+    answer.unwrap_or(Answer::Interrupted)
 }

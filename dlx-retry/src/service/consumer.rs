@@ -4,19 +4,23 @@ use std::error::Error as StdError;
 use std::fmt;
 use std::sync::Arc;
 
+use lapin::types::AMQPValue;
 use tokio::runtime::Handle;
 use tower::{BoxError, Layer, Service};
 
 use super::dead_letter::{DeadLetter, Feeder};
-use super::driver::{Inner, erase};
 use super::group::{ConnectOptions, Group};
 use super::health::HealthSender;
 use super::layer::DeadLetterLayer;
 use super::queue::KeptQueue;
 use super::settings::{Settings, parked_hook};
 use crate::engine::OutageSettings;
-use crate::handler::{Failure, FromMessage, Handler, HandlerResult, HandlerService, Message};
-use crate::model::{Cause, Error, Outcome, Policy, Queue};
+use crate::format::topology::Topology;
+use crate::handler::{
+    Failure, FromMessage, Handler, HandlerResult, HandlerService, Inner, Message, Route, Router,
+    erase,
+};
+use crate::model::{Cause, Error, Outcome, Policy, Queue, sendable};
 use crate::transport::rabbit::{Address, Rabbit};
 
 /// A handler on a queue, for a [`Worker`](crate::Worker) to run, or to turn
@@ -40,7 +44,6 @@ use crate::transport::rabbit::{Address, Rabbit};
 pub struct Consumer<S = HandlerService> {
     service: S,
     pub(crate) queue: Queue,
-    pub(crate) policy: Policy,
     pub(crate) settings: Settings,
 }
 
@@ -51,13 +54,35 @@ impl Consumer {
         policy: Policy,
         handler: H,
     ) -> Self {
-        Self {
-            service: HandlerService::new(handler),
+        Route::new(policy, handler).on(queue)
+    }
+}
+
+impl<S> Route<S> {
+    /// A consumer that runs only this route, on each message of `queue`.
+    pub fn on(self, queue: impl Into<Queue>) -> Consumer<S> {
+        Consumer {
+            service: self.service,
             queue: queue.into(),
-            policy,
+            settings: Settings::new(vec![self.settings]),
+        }
+    }
+}
+
+impl Router {
+    /// A consumer that routes each message of `queue`. Its states, classifiers, hooks, layers and
+    /// concurrency are shared by all the routes.
+    ///
+    /// A queue has one ladder, which takes the first route's delays, so put the route that fails
+    /// most first. Retries with other delays are moves.
+    pub fn on(self, queue: impl Into<Queue>) -> Consumer {
+        let (selector, routes, service) = self.into_parts();
+        Consumer {
+            service,
+            queue: queue.into(),
             settings: Settings {
-                states: H::states(),
-                ..Settings::new(std::any::type_name::<H>(), 16)
+                selector: Some(Arc::new(selector)),
+                ..Settings::new(routes)
             },
         }
     }
@@ -79,27 +104,53 @@ impl<S> Consumer<S> {
 
     /// How many handlers run at once, from 1 to 65,535. The default is 16.
     pub fn concurrency(mut self, handlers: usize) -> Self {
-        self.settings.concurrency = handlers;
+        self.settings.concurrency = Some(handlers);
         self
     }
 
     /// How many unsettled deliveries the broker sends, from 1 to 65,535. The default is the
     /// concurrency, which it also limits. More makes quick handlers faster, but keeps messages
     /// from other workers.
+    ///
+    /// With a [`Batch`](crate::Batch) the default is two batches, or one for each handler if you
+    /// have set the concurrency.
     pub fn prefetch(mut self, deliveries: usize) -> Self {
         self.settings.prefetch = Some(deliveries);
         self
     }
 
-    /// Replaces the policy.
+    /// The consumer tag, which the management UI shows. By default the broker makes one up.
+    pub fn tag(mut self, tag: impl Into<String>) -> Self {
+        self.settings.tag = Some(tag.into());
+        self
+    }
+
+    /// An argument of the subscription, such as its priority among the queue's consumers.
+    ///
+    /// ```
+    /// # #[dlx_retry::dead_letter] async fn charge() -> anyhow::Result<()> { Ok(()) }
+    /// let consumer = charge::on("orders").tag("billing-eu").argument("x-priority", 10);
+    /// ```
+    pub fn argument(mut self, name: impl Into<String>, value: impl Into<AMQPValue>) -> Self {
+        (self.settings.arguments).push((name.into(), sendable(value.into())));
+        self
+    }
+
+    /// Replaces the policy, and in a [`Router`] that of every route.
     pub fn policy(mut self, policy: Policy) -> Self {
-        self.policy = policy;
+        for route in &mut self.settings.routes {
+            route.policy = policy.clone();
+        }
         self
     }
 
     /// Decides on errors of type `E`, anywhere in the chain, that carry no [`Failure`].
     ///
     /// The `Failure` gives the decision and the kind. The error that is recorded stays the original.
+    ///
+    /// The chain is the error and each `source()`. A variant marked `#[error(transparent)]` leaves
+    /// the error that it wraps out of that chain, so classify your own error type and match on
+    /// the variant. An error that was turned into text cannot be seen either.
     ///
     /// ```
     /// use std::io;
@@ -180,22 +231,31 @@ impl<S> Consumer<S> {
 
     /// The handler's name on parked copies. The default is the function's path.
     pub fn named(mut self, handler: &'static str) -> Self {
-        self.settings.handler = handler;
+        for route in &mut self.settings.routes {
+            route.handler = handler;
+        }
         self
     }
 
     /// Checks at start-up for the states that `T` reads, for a handler that gets it with
     /// [`Message::extract`] and not as an argument.
     pub fn requires<T: FromMessage>(mut self) -> Self {
-        self.settings.states.extend(T::states());
+        for route in &mut self.settings.routes {
+            route.needs.add::<T>();
+        }
         self
+    }
+
+    /// All that it needs on the broker, with the holding queues of every route, or what is wrong
+    /// with its settings.
+    pub fn topology(&self) -> Result<Topology, Error> {
+        self.settings.topology(&self.queue)
     }
 
     fn map_service<T>(self, change: impl FnOnce(S) -> T) -> Consumer<T> {
         Consumer {
             service: change(self.service),
             queue: self.queue,
-            policy: self.policy,
             settings: self.settings,
         }
     }
@@ -206,7 +266,8 @@ where
     S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
 {
     /// Declares the queue, and gives the service that a [`Worker`](crate::Worker) would run, for a
-    /// lapin loop of your own. Every setting holds, but the prefetch is your channel's to set.
+    /// lapin loop of your own. Every setting holds, but the subscription is yours: give it
+    /// the [`prefetch`](DeadLetter::prefetch), and any tag and arguments.
     ///
     /// It has connections of its own, to declare and publish. It fails for bad settings, and if
     /// the broker cannot be reached or refuses the queue.
@@ -263,7 +324,12 @@ impl Consumer<Inner> {
         options: ConnectOptions,
     ) -> Result<DeadLetter, Error> {
         self.check()?;
-        let layer = DeadLetterLayer::open(options, self.queue, self.policy).await?;
+        if self.settings.tag.is_some() || !self.settings.arguments.is_empty() {
+            let text = "`tag` and `argument` are for a `Worker`; in a loop of your own, pass them \
+                        to `basic_consume`";
+            return Err(Error::invalid(text).on_queue(self.queue.name()));
+        }
+        let layer = DeadLetterLayer::open(options, &self.queue, self.settings.clone()).await?;
         Ok(layer.serve(self.service, self.settings))
     }
 
@@ -274,7 +340,7 @@ impl Consumer<Inner> {
         health: HealthSender,
     ) -> Result<DeadLetter, Error> {
         self.check()?;
-        let kept = KeptQueue::new(group.clone(), self.queue, self.policy)?;
+        let kept = KeptQueue::new(group.clone(), &self.queue, &self.settings)?;
         let (feeder, runtime) = (Feeder::Worker, Handle::current());
         Ok(DeadLetter::start(
             kept,
@@ -294,9 +360,8 @@ impl Consumer<Inner> {
 impl<S> fmt::Debug for Consumer<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Consumer")
-            .field("handler", &self.settings.handler)
             .field("queue", &self.queue)
-            .field("policy", &self.policy)
+            .field("routes", &self.settings.routes)
             .finish_non_exhaustive()
     }
 }

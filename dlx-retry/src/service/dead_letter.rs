@@ -17,7 +17,7 @@ use tower::{Service, ServiceExt};
 
 use super::acker::Acker;
 use super::calls::Calls;
-use super::driver::{Driver, Inner, unready};
+use super::driver::Driver;
 use super::forward::forward_dead_letters;
 use super::health::{Health, HealthSender, Status};
 use super::pause::pause_in_outages;
@@ -29,6 +29,7 @@ use super::suspects::run_suspects;
 use super::task::Task;
 use crate::engine::{Job, SLOW, Source};
 use crate::format::record::Delivery;
+use crate::handler::{Inner, unready};
 use crate::model::{Error, ErrorKind, Outcome};
 use crate::support::now;
 use crate::transport::rabbit::split_delivery;

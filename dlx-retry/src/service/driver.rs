@@ -1,16 +1,15 @@
 //! What the tasks of one service share.
 
+use std::any::type_name;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use tokio::sync::SetOnce;
+use tokio::sync::{Semaphore, SetOnce};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tower::util::BoxService;
-use tower::{BoxError, Service, ServiceExt};
 use tracing::Instrument;
 
 use super::calls::Calls;
@@ -18,19 +17,22 @@ use super::moving::Refusals;
 use super::notes::MoveLog;
 use super::outbox::BrokerOutbox;
 use super::queue::ManagedQueue;
+use super::routes::ActiveRoute;
 use super::settings::{Settings, UNKNOWN_CONCURRENCY};
 use super::shared_engine::SharedEngine;
 use crate::engine::{Engine, Lane, Situation};
-use crate::handler::{Context, Message, boxed, describe};
-use crate::model::{Error, ErrorKind};
+use crate::handler::{Context, Inner, Message, RouteSettings, Router};
+use crate::model::Error;
 use crate::support::now;
-
-pub(crate) type Inner = BoxService<Message, (), BoxError>;
 
 pub(crate) struct Driver {
     pub(crate) queue: Arc<ManagedQueue>,
     pub(crate) engine: Arc<SharedEngine>,
     pub(crate) settings: Settings,
+    /// After those of a router comes one more, for the messages that match none.
+    pub(super) routes: Vec<ActiveRoute>,
+    /// With batches the engine counts messages, and this limits the calls.
+    pub(super) batch_calls: Option<Semaphore>,
     pub(super) inner: tokio::sync::Mutex<Inner>,
     /// How often it has been called, and how many of those futures have had their first turn.
     pub(super) called: AtomicU64,
@@ -60,15 +62,24 @@ impl Driver {
         calls: Option<Calls>,
         runtime: Handle,
     ) -> Arc<Self> {
-        let (concurrency, prefetch) = (settings.concurrency, settings.prefetch());
-        let engine = Engine::new(concurrency, prefetch, queue.policy.timeout, settings.outage);
+        let (concurrency, prefetch) = (settings.concurrency(), settings.prefetch());
+        let has_batches = settings.largest_batch().is_some();
+        let slots = if has_batches { prefetch } else { concurrency };
+        let engine = Engine::new(slots, prefetch, settings.longest_timeout(), settings.outage);
         let engine = Arc::new(SharedEngine::new(engine));
         queue.group.options.process.join(&engine);
         let mut context = settings.context.clone();
         let outbox = || Arc::new(BrokerOutbox::new(queue.publishing.clone(), engine.clone())) as _;
         context.outbox.get_or_insert_with(outbox);
+        let unrouted = settings
+            .selector
+            .as_ref()
+            .map(|_| RouteSettings::new(type_name::<Router>(), settings.routes[0].policy.clone()));
+        let routes = settings.routes.iter().cloned().chain(unrouted);
         let draining = CancellationToken::new();
         Arc::new(Self {
+            routes: Vec::from_iter(routes.map(|route| ActiveRoute::new(route, &queue.topology))),
+            batch_calls: has_batches.then(|| Semaphore::new(concurrency)),
             move_log: MoveLog::new(queue.name()),
             refusals: Refusals::new(queue.name()),
             context: Arc::new(context),
@@ -125,12 +136,24 @@ impl Driver {
         result
     }
 
-    pub(super) fn situation(&self) -> Situation<'_> {
-        let queue = &self.queue;
+    pub(super) fn route_of(&self, message: &Message) -> &ActiveRoute {
+        &self.routes[message.route_number()]
+    }
+
+    /// Stops the service, since no message can ever run. Gives the error with the queue's name.
+    pub(super) fn break_with(&self, error: Error) -> Error {
+        let error = error.on_queue(self.queue.name());
+        let _ = self.broken.set(error.clone());
+        self.stop.cancel();
+        error
+    }
+
+    pub(super) fn situation(&self, message: &Message) -> Situation<'_> {
+        let (queue, route) = (&self.queue, self.route_of(message));
         Situation {
             now: now(),
-            policy: &queue.policy,
-            schedule: &queue.topology.schedule,
+            policy: &route.policy,
+            schedule: &route.schedule,
             capabilities: queue.capabilities(),
             has_aside_queue: queue.has_aside_queue(),
             declares: queue.group.options.declares,
@@ -139,22 +162,10 @@ impl Driver {
 
     /// For a message that runs beside a layer's loop, which may count on one handler at a time.
     pub(super) fn lane_beside_the_loop(&self) -> Lane {
-        let is_unknown = self.settings.concurrency == UNKNOWN_CONCURRENCY;
+        let is_unknown = self.settings.concurrency() == UNKNOWN_CONCURRENCY;
         match is_unknown && self.calls.as_ref().is_some_and(Calls::run_one_at_a_time) {
             true => Lane::Exclusive,
             false => Lane::Ordinary,
         }
     }
-}
-
-pub(super) fn erase<S>(service: S) -> Inner
-where
-    S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
-{
-    BoxService::new(service.map_response(drop).map_err(boxed))
-}
-
-pub(super) fn unready(error: BoxError) -> Error {
-    let text = format!("the service failed in poll_ready: {}", describe(&error));
-    Error::new(ErrorKind::Service, text).with_source(error)
 }

@@ -87,6 +87,7 @@ impl Process {
                 continue;
             };
             engine.update(|engine| engine.scheduler.is_held_back = chosen(id));
+            engine.announce();
             held.extend(chosen(id).then_some((id, engine)));
         }
         held

@@ -7,12 +7,11 @@ use tokio::runtime::Handle;
 use tower::{BoxError, Layer, Service};
 
 use super::dead_letter::{DeadLetter, Feeder};
-use super::driver::{Inner, erase};
 use super::group::{ConnectOptions, Group};
 use super::health::{Health, HealthSender, Status};
 use super::queue::KeptQueue;
 use super::settings::{Settings, UNKNOWN_CONCURRENCY, parked_hook};
-use crate::handler::{HandlerResult, Message};
+use crate::handler::{HandlerResult, Inner, Message, RouteSettings, erase};
 use crate::model::{Cause, Error, Policy, Queue};
 use crate::transport::rabbit::{Address, Rabbit};
 
@@ -72,7 +71,7 @@ impl DeadLetterLayer {
         policy: Policy,
     ) -> Result<Self, Error> {
         let options = ConnectOptions::new(Rabbit::at(address.into()));
-        Self::open(options, queue.into(), policy).await
+        Self::open_for(options, queue.into(), policy).await
     }
 
     /// As [`declare`](Self::declare), for an account that may not: see
@@ -86,7 +85,7 @@ impl DeadLetterLayer {
             declares: false,
             ..ConnectOptions::new(Rabbit::at(address.into()))
         };
-        Self::open(options, queue.into(), policy).await
+        Self::open_for(options, queue.into(), policy).await
     }
 
     /// Gives a [`HandlerService`](crate::HandlerService) inside it a value to take as
@@ -115,12 +114,27 @@ impl DeadLetterLayer {
         self.health.health()
     }
 
-    pub(super) async fn open(
+    async fn open_for(
         options: ConnectOptions,
         queue: Queue,
         policy: Policy,
     ) -> Result<Self, Error> {
-        let kept = KeptQueue::new(Group::new(options, 1), queue, policy)?;
+        let settings = Settings {
+            concurrency: Some(UNKNOWN_CONCURRENCY),
+            // A guess, which is lowered if fewer stuck deliveries turn out to stall the loop.
+            prefetch: Some(16),
+            ..Settings::new(vec![RouteSettings::new("", policy)])
+        };
+        (settings.check_routes()).map_err(|error| error.on_queue(queue.name()))?;
+        Self::open(options, &queue, settings).await
+    }
+
+    pub(super) async fn open(
+        options: ConnectOptions,
+        queue: &Queue,
+        settings: Settings,
+    ) -> Result<Self, Error> {
+        let kept = KeptQueue::new(Group::new(options, 1), queue, &settings)?;
         let queue = &kept.queue;
         let declared = Box::pin(queue.ensure()).await;
         declared.map_err(|error| error.on_queue(queue.name()))?;
@@ -128,7 +142,7 @@ impl DeadLetterLayer {
         health.set(queue.name(), Status::Consuming);
         Ok(Self {
             kept,
-            settings: Settings::new("", UNKNOWN_CONCURRENCY),
+            settings,
             health,
             runtime: Handle::current(),
         })
@@ -152,12 +166,8 @@ where
     type Service = DeadLetter;
 
     fn layer(&self, inner: S) -> DeadLetter {
-        let settings = Settings {
-            handler: std::any::type_name::<S>(),
-            // A guess, which is lowered if fewer stuck deliveries turn out to stall the loop.
-            prefetch: Some(16),
-            ..self.settings.clone()
-        };
+        let mut settings = self.settings.clone();
+        settings.routes[0].handler = std::any::type_name::<S>();
         self.serve(erase(inner), settings)
     }
 }

@@ -1,4 +1,4 @@
-//! Counters and histograms. Every label is the queue's name, one of ours, or a `'static` kind.
+//! Counters and histograms. Every label is the queue's name, a route's, one of ours, or a `'static` kind.
 
 use std::time::Duration;
 
@@ -8,8 +8,8 @@ use crate::model::Reason;
 pub(crate) struct Metrics(backend::Backend);
 
 impl Metrics {
-    pub(crate) fn new(queue: &str) -> Self {
-        Self(backend::Backend::new(queue))
+    pub(crate) fn new(queue: &str, route: Option<&str>) -> Self {
+        Self(backend::Backend::new(queue, route))
     }
 
     pub(crate) fn attempted(&self, duration: Duration) {
@@ -87,19 +87,21 @@ mod backend {
     use metrics::{Counter, Histogram, Label, counter, gauge, histogram};
 
     pub(super) struct Backend {
-        queue: Label,
+        labels: Vec<Label>,
         // These two are looked up once, since every success touches them.
         handled: Counter,
         duration: Histogram,
     }
 
     impl Backend {
-        pub(super) fn new(queue: &str) -> Self {
-            let queue = Label::new("queue", Arc::<str>::from(queue));
+        pub(super) fn new(queue: &str, route: Option<&str>) -> Self {
+            let label = |name, value| Label::new(name, Arc::<str>::from(value));
+            let mut labels = vec![label("queue", queue)];
+            labels.extend(route.map(|route| label("route", route)));
             Self {
-                handled: counter!("dlx_retry_handled_total", vec![queue.clone()]),
-                duration: histogram!("dlx_retry_attempt_duration_seconds", vec![queue.clone()]),
-                queue,
+                handled: counter!("dlx_retry_handled_total", labels.clone()),
+                duration: histogram!("dlx_retry_attempt_duration_seconds", labels.clone()),
+                labels,
             }
         }
 
@@ -118,18 +120,12 @@ mod backend {
             by: u64,
         ) {
             let labels = labels.iter().map(|(key, value)| Label::new(*key, *value));
-            counter!(
-                name,
-                [self.queue.clone()]
-                    .into_iter()
-                    .chain(labels)
-                    .collect::<Vec<_>>()
-            )
-            .increment(by);
+            let labels = Vec::from_iter(self.labels.iter().cloned().chain(labels));
+            counter!(name, labels).increment(by);
         }
 
         pub(super) fn gauge(&self, name: &'static str, value: f64) {
-            gauge!(name, vec![self.queue.clone()]).set(value);
+            gauge!(name, self.labels.clone()).set(value);
         }
     }
 }
@@ -139,7 +135,7 @@ mod backend {
     pub(super) struct Backend;
 
     impl Backend {
-        pub(super) fn new(_: &str) -> Self {
+        pub(super) fn new(_: &str, _: Option<&str>) -> Self {
             Self
         }
 

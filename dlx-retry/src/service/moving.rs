@@ -8,7 +8,7 @@ use lapin::BasicProperties;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, warn};
 
-use super::attempt::panicked;
+use super::call::panicked;
 use super::log_once::LogOnce;
 use super::task::Task;
 use crate::engine::{Action, Author, Destination, Event, Fault, Move, PATIENCE, copy_for};
@@ -42,11 +42,17 @@ impl Refusals {
 impl Task {
     /// Gives the first action that is not about this copy.
     pub(super) async fn make_move(&self, plan: Move, fault: Option<&Fault>) -> Action {
-        let queue = &self.driver.queue;
+        let (queue, route) = (&self.driver.queue, self.route());
+        let selector = self.driver.settings.selector.as_ref();
+        let why_unrouted = selector
+            .filter(|_| plan.to == Destination::ParkingLot(Reason::Unrouted))
+            .map(|selector| selector.why_unrouted(self.message.received()));
         let author = Author {
             queue: queue.name(),
-            policy: &queue.policy,
-            handler: self.driver.settings.handler,
+            policy: &route.policy,
+            handler: route.handler,
+            route: route.name.as_deref(),
+            why_unrouted: why_unrouted.as_deref(),
             host: host(),
             frame_max: queue.frame_max(),
             time: queue.group.options.transport.now(),
@@ -153,20 +159,20 @@ impl Task {
     async fn report_parked(&self, cause: &Cause, fault: Option<&Fault>) {
         let (driver, message) = (&self.driver, &self.message);
         let (queue, history) = (driver.queue.name(), &message.received().history);
-        driver.queue.metrics.parked(cause.reason, cause.kind);
+        let (route, crashes) = (self.route().name.as_deref(), self.route().policy.crashes);
+        self.route().metrics.parked(cause.reason, cause.kind);
         let error = match fault {
             Some(fault) => &fault.logged,
             // The recorded text may quote the body.
             None if history.to_be_parked.is_some() => "the parked copy says why",
             None => &cause.error,
         };
-        error!(queue, reason = %cause.reason, kind = cause.kind, attempts = cause.attempts, error, parked = ?message, "parked");
+        error!(queue, route, reason = %cause.reason, kind = cause.kind, attempts = cause.attempts, error, parked = ?message, "parked");
 
         // A crash past the limit happened while parking, so the hook is what ends the process.
         let interruptions = (history.delivery_count).saturating_add(history.noted_interruptions);
         let crashes_alone = interruptions.saturating_sub(1);
-        let hook_crashes =
-            cause.reason == Reason::Crash && crashes_alone > driver.queue.policy.crashes;
+        let hook_crashes = cause.reason == Reason::Crash && crashes_alone > crashes;
         let Some(hook) = driver.settings.on_parked.as_ref().filter(|_| !hook_crashes) else {
             return;
         };

@@ -37,6 +37,7 @@ impl MoveLog {
 impl Driver {
     pub(super) fn take_note(&self, note: Note, message: Option<&Message>) {
         let (queue, metrics, log) = (self.queue.name(), &self.queue.metrics, &self.move_log);
+        let of_route = message.map_or(metrics, |message| &self.route_of(message).metrics);
         let shown = message.map(tracing::field::debug);
         match note {
             Note::Changed => self.engine.announce(),
@@ -47,8 +48,8 @@ impl Driver {
                 "a nack didn't lead to its step, so retries go by move for now; \
                  a `dead-letter-routing-key` policy on the queue does that"
             ),
-            Note::Retried(path) => metrics.retried(path),
-            Note::Postponed(kind) => metrics.postponed(kind),
+            Note::Retried(path) => of_route.retried(path),
+            Note::Postponed(kind) => of_route.postponed(kind),
             Note::StuckMoves(count) => metrics.stuck(count),
             Note::Suspected => {
                 metrics.suspected();

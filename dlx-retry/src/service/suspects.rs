@@ -1,4 +1,4 @@
-//! Runs the messages in the suspects queue, one at a time.
+//! Runs the messages in the suspects queue, one message or one batch at a time.
 //!
 //! Most are innocent, so each first runs beside ordinary work. Only one that is interrupted there
 //! too runs with nothing else in the process, and only a crash then counts against it.
@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use super::driver::Driver;
@@ -28,6 +29,8 @@ use crate::support::now;
 const FIRST_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a suspect runs before another consumer may fetch one.
 const TURN: Duration = Duration::from_millis(250);
+/// The most suspects in one batch. If that is interrupted too, each of them has to run alone.
+const MOST_IN_A_BATCH: usize = 100;
 
 struct Suspects<'a> {
     driver: &'a Arc<Driver>,
@@ -87,20 +90,32 @@ impl Suspects<'_> {
         else {
             return Ok(false);
         };
-        let Some(task) = self.fetch(reservation, None).await? else {
+        let most = driver.settings.largest_batch().unwrap_or(1);
+        let mut tasks = Vec::from_iter(self.fetch(reservation, None).await?);
+        while (1..most.min(MOST_IN_A_BATCH)).contains(&tasks.len()) {
+            // Those in hand must be run or moved, even if the next cannot be fetched.
+            match self.fetch(Reservation::out_of_turn(driver), None).await {
+                Ok(Some(task)) => tasks.push(task),
+                _ => break,
+            }
+        }
+        if tasks.is_empty() {
             return Ok(false);
-        };
-        self.awaiting_isolation = match awaits_isolation(&task) {
-            true => self.awaiting_isolation + 1,
-            false => 0,
-        };
-        let mut running = pin!(task.run());
+        }
+        for task in &tasks {
+            self.awaiting_isolation = match awaits_isolation(task) {
+                true => self.awaiting_isolation + 1,
+                false => 0,
+            };
+        }
+        let mut running = pin!(join_all(tasks.into_iter().map(Task::run)));
         let in_turn = timeout(TURN, &mut running).await;
         drop(turn);
-        match in_turn {
-            Ok(ran) => ran?,
-            Err(_) => running.await?,
+        let ran = match in_turn {
+            Ok(ran) => ran,
+            Err(_) => running.await,
         };
+        ran.into_iter().try_for_each(|ran| ran.map(drop))?;
         Ok(true)
     }
 
@@ -114,8 +129,7 @@ impl Suspects<'_> {
             return Ok(());
         };
         self.patience = FIRST_PATIENCE;
-        let mut reservation = Reservation(driver, Place::default());
-        (driver.engine).update(|engine| engine.scheduler.take_slot(&mut reservation.1));
+        let reservation = Reservation::out_of_turn(driver);
         if let Some(task) = self.fetch(reservation, Some(guard)).await? {
             self.awaiting_isolation -= u32::from(!awaits_isolation(&task));
             task.run().await?;
@@ -145,6 +159,12 @@ fn awaits_isolation(task: &Task) -> bool {
 }
 
 impl<'a> Reservation<'a> {
+    fn out_of_turn(driver: &'a Driver) -> Self {
+        let mut reservation = Self(driver, Place::default());
+        (driver.engine).update(|engine| engine.scheduler.take_slot(&mut reservation.1));
+        reservation
+    }
+
     /// Gives `None` if the consumer pauses first.
     async fn in_turn(driver: &'a Driver) -> Option<Self> {
         // Those behind an exclusive one wait too, and may show that the loop runs several at once.

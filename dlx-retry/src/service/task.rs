@@ -15,11 +15,12 @@ use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span};
 
 use super::acker::Acker;
-use super::attempt::Running;
+use super::attempt::Started;
 use super::barrier::Hold;
 use super::driver::Driver;
 use super::isolation::IsolationGuard;
-use crate::engine::{Action, Event, Fault, Job, Move, SLOW, Source};
+use super::routes::ActiveRoute;
+use crate::engine::{Action, Company, Event, Fault, Job, Move, SLOW, Source};
 use crate::format::record::{Delivery, History, Received};
 use crate::handler::Message;
 use crate::model::{Error, Outcome};
@@ -51,7 +52,7 @@ struct Held {
 #[derive(Default)]
 pub(super) struct Attempted {
     pub(super) span: Option<Span>,
-    pub(super) handler: Option<Running>,
+    pub(super) started: Option<Started>,
     /// How many calls of the inner service came before this one.
     pub(super) number: u64,
     pub(super) fault: Option<Box<Fault>>,
@@ -68,9 +69,14 @@ impl Task {
             _ => History::read(names, envelope),
         };
         let received = Received::new(queue.activity.note(), delivery, history);
+        let selector = driver.settings.selector.as_ref();
+        let route = selector.map_or(Some(0), |selector| selector.select(&received));
+        let job = job.with_route(route.is_some());
+        let route = route.unwrap_or(driver.routes.len() - 1);
+        let retries = driver.routes[route].policy.retry_limit();
         let mut task = Self {
             driver: driver.clone(),
-            message: Message::new(received, queue.policy.retry_limit(), driver.context.clone()),
+            message: Message::new(received, route, retries, driver.context.clone()),
             arrived: job.arrived,
             first_action: Action::Abandon,
             held: Mutex::new(Held {
@@ -89,6 +95,14 @@ impl Task {
     pub(super) fn isolated_by(self, guard: Option<IsolationGuard>) -> Self {
         lock(&self.held).isolation = guard;
         self
+    }
+
+    pub(super) fn route(&self) -> &ActiveRoute {
+        self.driver.route_of(&self.message)
+    }
+
+    pub(super) fn company(&self) -> Company {
+        lock(&self.held).job.company()
     }
 
     pub(super) fn plan(&self) -> Option<Move> {
@@ -142,7 +156,11 @@ impl Task {
     async fn follow(&self, mut action: Action, attempted: &mut Attempted) -> Outcome {
         loop {
             action = match action {
-                Action::WaitForTurn => self.wait_for_turn().await,
+                Action::WaitForTurn => {
+                    // An error that it shared with its batch no longer counts.
+                    attempted.fault = None;
+                    self.wait_for_turn().await
+                }
                 Action::Call => self.call_when_ready(attempted).await,
                 Action::AwaitHandler => self.attempt(attempted).await,
                 Action::CheckQueue => {
@@ -175,7 +193,7 @@ impl Task {
     /// Also gives whether another task may have been woken, which then waits for this thread.
     pub(super) fn handle_and_tell_if_others_wait(&self, event: Event<'_>) -> (Action, bool) {
         let (driver, held) = (&self.driver, &mut *lock(&self.held));
-        let situation = driver.situation();
+        let situation = driver.situation(&self.message);
         let (action, is_paused, next) = driver.update(Some(&self.message), |engine| {
             let action = engine.handle(&mut held.job, self.message.received(), event, situation);
             (action, engine.is_paused(), engine.take_waker())

@@ -93,6 +93,7 @@ impl MessageBuilder {
     pub fn build(self) -> Message {
         let message = Message::new(
             Received::new(0, self.delivered, self.history),
+            0,
             self.retries,
             Arc::new(self.context),
         );

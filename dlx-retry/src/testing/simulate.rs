@@ -1,6 +1,7 @@
 //! A real worker on a broker in memory.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::sync::SetOnce;
 use tower::{BoxError, Service};
@@ -8,7 +9,7 @@ use tower::{BoxError, Service};
 use super::message::MessageBuilder;
 use super::published::Recorder;
 use super::report::{Journey, Report};
-use crate::format::topology::{Names, Topology};
+use crate::format::topology::Names;
 use crate::handler::Message;
 use crate::model::{Error, ErrorKind, Queue};
 use crate::service::{ConnectOptions, Consumer};
@@ -53,9 +54,15 @@ pub async fn simulate<S>(
 where
     S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
 {
-    let names: Names = Topology::new(consumer.queue.clone(), &consumer.policy)?.names;
+    let names: Names = consumer.topology()?.names;
     let (delivery, states) = message.into().into_delivery(&names)?;
     consumer.queue = Queue::new(&names.work);
+    for route in &mut consumer.settings.routes {
+        // No other message will come to fill a batch.
+        if route.batch_size().is_some() {
+            route.policy = route.policy.clone().linger(Duration::from_millis(1));
+        }
+    }
     consumer.settings.context.states.extend(states);
     consumer.settings.context.outbox = Some(Arc::new(Recorder::default()));
     let report = Arc::new(SetOnce::new());

@@ -13,9 +13,9 @@ use tower::{BoxError, Service};
 use tracing::Instrument;
 
 use super::report::{Journey, Report};
-use crate::handler::{Failure, Message, Outgoing, decision_in};
+use crate::handler::{Failure, Inner, Message, Outgoing, RouteSettings, decision_in};
 use crate::model::{Backoff, Disposition, Error, ErrorKind};
-use crate::service::{Consumer, Inner};
+use crate::service::Consumer;
 use crate::support::lock;
 use crate::transport::rabbit::{Address, Rabbit};
 use crate::transport::{Link, Publish, Sender};
@@ -67,11 +67,14 @@ impl TestWorker {
     where
         S: Service<Message, Error: Into<BoxError>, Future: Send> + Send + 'static,
     {
-        let policy = &consumer.policy;
-        policy.check()?;
-        let delays = policy.backoff.delays();
-        let delay = |retry: usize| delays[retry.min(delays.len() - 1)];
-        let total: Duration = (0..policy.retry_limit() as usize).map(delay).sum();
+        consumer.topology()?;
+        let whole_schedule = |route: &RouteSettings| -> Duration {
+            let delays = route.policy.backoff.delays();
+            let delay = |retry: usize| delays[retry.min(delays.len() - 1)];
+            (0..route.policy.retry_limit() as usize).map(delay).sum()
+        };
+        let routes = consumer.settings.routes.iter();
+        let total = routes.map(whole_schedule).max().unwrap_or_default();
         Self::start_at_speed(
             address,
             consumer,
@@ -169,10 +172,11 @@ impl Awaited {
 }
 
 fn sped_up(mut consumer: Consumer<Inner>, speed: u32) -> Consumer<Inner> {
-    let policy = &mut consumer.policy;
-    let delays = policy.backoff.delays().iter();
-    policy.backoff = Backoff::new(delays.map(|delay| shortened(*delay, speed)));
-    policy.max_age = shortened(policy.max_age, speed);
+    for RouteSettings { policy, .. } in &mut consumer.settings.routes {
+        let delays = policy.backoff.delays().iter();
+        policy.backoff = Backoff::new(delays.map(|delay| shortened(*delay, speed)));
+        policy.max_age = shortened(policy.max_age, speed);
+    }
     if let Some(outage) = &mut consumer.settings.outage {
         outage.first_wait = shortened(outage.first_wait, speed);
         outage.longest_wait = shortened(outage.longest_wait, speed);

@@ -24,11 +24,11 @@ use self::feed::Feed;
 use self::signals::Signals;
 use self::standby::Standby;
 use crate::engine::Source;
-use crate::handler::{Message, boxed, describe};
+use crate::handler::{Inner, Message, boxed, describe};
 use crate::model::{Error, ErrorKind};
 use crate::service::{
-    ConnectOptions, Consumer, DeadLetter, GRACE, Group, Health, HealthSender, Inner, Returner,
-    Status, joined,
+    ConnectOptions, Consumer, DeadLetter, GRACE, Group, Health, HealthSender, Returner, Status,
+    joined,
 };
 use crate::transport::rabbit::{Address, Rabbit};
 

@@ -76,7 +76,8 @@ impl Subscription {
         let consume = Consume {
             queue,
             prefetch,
-            ..Consume::default()
+            tag: driver.settings.tag.as_deref().unwrap_or_default(),
+            arguments: driver.settings.arguments(),
         };
         let deliveries = channel.consume(consume).await;
         let deliveries = deliveries.map_err(|error| error.context("cannot consume"))?;

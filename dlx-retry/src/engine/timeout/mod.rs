@@ -34,6 +34,8 @@ pub(crate) struct AttemptTimeout {
     configured: Duration,
     pub(super) notes: Vec<Note>,
     lowered: Option<Lowered>,
+    /// The broker's consumer timeout, once it has been seen.
+    brokers: Option<Duration>,
     slow: SlowDeliveries,
     last_sign: Option<Sign>,
     /// By fingerprint: how often a message came back with no reliable measure, and its own timeout.
@@ -62,6 +64,11 @@ impl AttemptTimeout {
         let own = self.returns.get(&message.fingerprint());
         let own = own.and_then(|(_, lowered)| (*lowered)?.at(now));
         own.map_or(limit, |own| own.min(limit))
+    }
+
+    /// Whether the broker, as far as is known, leaves a delivery with us for this long.
+    pub(crate) fn may_hold(&self, length: Duration) -> bool {
+        (self.brokers).is_none_or(|brokers| length <= Lowered::within(brokers).timeout)
     }
 
     /// The broker has named its timeout.
@@ -162,6 +169,7 @@ impl AttemptTimeout {
 
     fn lower(&mut self, brokers: Duration, lowered: Lowered, now: Instant) {
         let (timeout, limit) = (lowered.timeout, self.limit(now));
+        self.brokers = Some(brokers);
         // A second measure of the same timeout is no news.
         if timeout + timeout / 10 < limit || limit >= brokers {
             self.lowered = Some(lowered);

@@ -23,6 +23,17 @@ pub(crate) enum Verdict {
     Move(Move),
 }
 
+impl Verdict {
+    /// Whether the message is not to be run again.
+    pub(crate) fn is_final(self) -> bool {
+        match self {
+            Self::Ack => true,
+            Self::Nack(_) => false,
+            Self::Move(plan) => matches!(plan.to, Destination::ParkingLot(_)),
+        }
+    }
+}
+
 /// Publish a copy, wait for its confirm, and then ack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Move {
@@ -72,6 +83,7 @@ pub(crate) struct DeliveryFacts<'a> {
     pub(crate) history: &'a History,
     /// The key that it was delivered with.
     pub(crate) routing_key: &'a str,
+    pub(crate) has_route: bool,
     /// Whether it came from the suspects queue.
     pub(crate) is_suspect: bool,
     /// Whether no other handler in the process runs beside it.
@@ -102,6 +114,9 @@ impl DeliveryFacts<'_> {
         }
         if let Some(reason) = self.history.to_be_parked {
             return Some(self.park(reason, failures.saturating_sub(self.history.trips)));
+        }
+        if !self.has_route {
+            return Some(self.park(Reason::Unrouted, failures));
         }
         if failures > self.policy.retry_limit() {
             return Some(self.park(Reason::Exhausted, failures));
@@ -175,9 +190,9 @@ impl DeliveryFacts<'_> {
     /// Whether its last nack was routed by another key than its own, as a `dead-letter-routing-key`
     /// policy does. The ladder then leads every nack to the first step.
     pub(crate) fn nack_was_misrouted(&self) -> bool {
-        let first = self.schedule.holding(1, 0).delay;
+        let ladder = self.schedule.ladder();
         self.history.key_replaced
-            || (self.schedule.steps().len() > 1 && self.history.first_step_repeated == Some(first))
+            || (ladder.len() > 1 && self.history.first_step_repeated == Some(ladder[0]))
     }
 
     /// The holding queues in which a copy may wait while `to` won't take it, the best first.

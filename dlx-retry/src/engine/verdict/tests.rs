@@ -28,6 +28,7 @@ fn with_case<T>(
         is_suspect,
         isolated: false,
         policy,
+        has_route: true,
         schedule: &Schedule::new(policy),
         capabilities,
     })

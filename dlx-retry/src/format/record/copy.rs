@@ -37,6 +37,7 @@ pub(crate) struct ParkedStamp<'a> {
     pub(crate) kind: Option<&'a str>,
     pub(crate) time: SystemTime,
     pub(crate) handler: &'a str,
+    pub(crate) route: Option<&'a str>,
     pub(crate) host: &'a str,
 }
 
@@ -147,6 +148,9 @@ impl Stamp<'_> {
             add(headers::LAST_FAILURE, from_time(parked.time));
             add(headers::HANDLER, from_text(printable(parked.handler, 255)));
             add(headers::HOST, from_text(printable(parked.host, 255)));
+            if let Some(route) = parked.route {
+                add(headers::ROUTE, from_text(printable(route, 255)));
+            }
             if let Some(kind) = parked.kind {
                 add(headers::KIND, from_text(printable(kind, 255)));
             }

@@ -63,6 +63,7 @@ fn stamp(failures: u32, cause: Option<&Cause>) -> Stamp<'_> {
             cause,
             time: time + Duration::from_millis(1500),
             handler: "app::charge",
+            route: None,
             host: "web-1",
         }),
     }

@@ -18,7 +18,7 @@ use dlx_retry_syntax::limits::MAX_TIMEOUT;
 use lapin::types::AMQPValue;
 
 pub(crate) use self::aside::ReturnsTo;
-pub(crate) use self::names::{Names, SideQueue};
+pub(crate) use self::names::{Names, SideQueue, check_key, check_name};
 pub(crate) use self::parts::{Binding, ExchangePart, Parts, QueuePart};
 use self::parts::{table, text};
 pub use self::role::Role;
@@ -94,6 +94,11 @@ impl Topology {
     pub fn before_3_13_3(mut self) -> Self {
         self.old_broker = true;
         self
+    }
+
+    /// Adds the holding queues for a route with this policy.
+    pub(crate) fn add_route(&mut self, policy: &Policy) {
+        (self.holdings).extend(self.schedule.of_route(policy).holdings());
     }
 
     pub(crate) fn without(mut self, side: SideQueue) -> Self {

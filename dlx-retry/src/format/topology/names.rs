@@ -115,14 +115,14 @@ impl Names {
     }
 }
 
-pub(super) fn check_name(what: &str, name: &str, limit: usize) -> Result<(), Error> {
+pub(crate) fn check_name(what: &str, name: &str, limit: usize) -> Result<(), Error> {
     if name.is_empty() {
         return Err(Error::invalid(format!("{what} is empty")));
     }
     check_key(what, name, limit)
 }
 
-pub(super) fn check_key(what: &str, key: &str, limit: usize) -> Result<(), Error> {
+pub(crate) fn check_key(what: &str, key: &str, limit: usize) -> Result<(), Error> {
     if key.len() > limit {
         let length = key.len();
         return Err(Error::invalid(format!(

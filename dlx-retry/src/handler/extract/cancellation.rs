@@ -43,6 +43,8 @@ impl Cancellation {
 impl FromMessage for Cancellation {
     type Rejection = Infallible;
 
+    const IS_SHARED: bool = true;
+
     fn from_message(message: &Message) -> Result<Self, Infallible> {
         Ok(Self(message.take_cancellation()))
     }

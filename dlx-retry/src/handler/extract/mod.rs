@@ -1,5 +1,6 @@
 //! A handler's arguments.
 
+mod batch;
 mod cancellation;
 mod json;
 mod publisher;
@@ -10,6 +11,8 @@ use std::convert::Infallible;
 use bytes::Bytes;
 use tower::BoxError;
 
+pub use self::batch::Batch;
+pub(crate) use self::batch::{ItemFailure, Items};
 pub use self::cancellation::Cancellation;
 pub use self::json::Json;
 pub use self::publisher::Publisher;
@@ -44,6 +47,13 @@ use crate::handler::{Attempt, Message};
 pub trait FromMessage: Sized {
     /// Why it could not be extracted.
     type Rejection: Into<BoxError> + 'static;
+
+    /// Set it if the value is the same for every message, as a [`State`] is. Only such an argument
+    /// can stand beside a [`Batch`].
+    const IS_SHARED: bool = false;
+
+    #[doc(hidden)]
+    const IS_BATCH: bool = false;
 
     /// Extracts it. This runs on every attempt.
     fn from_message(message: &Message) -> Result<Self, Self::Rejection>;
@@ -88,6 +98,9 @@ impl FromMessage for String {
 
 impl<T: FromMessage, E: From<T::Rejection>> FromMessage for Result<T, E> {
     type Rejection = Infallible;
+
+    const IS_SHARED: bool = T::IS_SHARED;
+    const IS_BATCH: bool = T::IS_BATCH;
 
     fn from_message(message: &Message) -> Result<Self, Infallible> {
         Ok(T::from_message(message).map_err(E::from))

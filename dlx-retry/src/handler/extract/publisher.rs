@@ -2,7 +2,7 @@ use std::convert::Infallible;
 
 use crate::handler::outbox::{Outgoing, Sending};
 use crate::handler::span::propagate;
-use crate::handler::{Failure, FromMessage, Message};
+use crate::handler::{Failure, FromMessage, Message, ProgramFault};
 use crate::model::{Disposition, Error, ErrorKind};
 
 /// Publishes from a handler. Each call returns once the broker has confirmed the message, so that
@@ -40,6 +40,12 @@ impl Publisher {
     ///
     /// It is no error if the caller has gone, and a permanent one if there is no `reply_to`.
     pub async fn reply(&self, message: impl Into<Outgoing>) -> Result<(), Failure> {
+        if self.0.items().is_some() {
+            return Err(Failure::retry(ProgramFault(Error::invalid(
+                "a batch has no one caller to reply to; take `Batch<Message>`, and reply with \
+                 the `Publisher` that each message's `extract` gives",
+            ))));
+        }
         let request = self.0.properties();
         let Some(reply_to) = request
             .reply_to()
@@ -93,6 +99,8 @@ fn failure(error: Error) -> Failure {
 
 impl FromMessage for Publisher {
     type Rejection = Infallible;
+
+    const IS_SHARED: bool = true;
 
     fn from_message(message: &Message) -> Result<Self, Infallible> {
         Ok(Self(message.clone()))

@@ -13,6 +13,8 @@ pub struct State<S>(pub S);
 impl<S: Clone + Send + Sync + 'static> FromMessage for State<S> {
     type Rejection = Failure;
 
+    const IS_SHARED: bool = true;
+
     fn from_message(message: &Message) -> Result<Self, Failure> {
         let state = message.context().state::<S>().cloned();
         // The program is at fault and not the message, so it keeps its retries.

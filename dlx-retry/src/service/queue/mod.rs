@@ -26,6 +26,7 @@ use super::activity::Activity;
 use super::group::Group;
 use super::log_once::LogOnce;
 use super::metrics::Metrics;
+use super::settings::Settings;
 use crate::engine::{Destination, QueueCapabilities};
 use crate::format::schedule::Holding;
 use crate::format::topology::{Parts, ReturnsTo, SideQueue, Topology};
@@ -46,7 +47,7 @@ pub(super) struct KeptQueue {
 
 pub(crate) struct ManagedQueue {
     pub(crate) topology: Topology,
-    pub(crate) policy: Policy,
+    longest_timeout: Duration,
     pub(crate) metrics: Metrics,
     /// Consumes and declares. It publishes only at the broker's connection limit, so that an alarm
     /// doesn't block it.
@@ -81,8 +82,12 @@ struct State {
 }
 
 impl KeptQueue {
-    pub(super) fn new(group: Arc<Group>, queue: Queue, policy: Policy) -> Result<Arc<Self>, Error> {
-        let queue = ManagedQueue::new(group, queue, policy)?;
+    pub(super) fn new(
+        group: Arc<Group>,
+        queue: &Queue,
+        settings: &Settings,
+    ) -> Result<Arc<Self>, Error> {
+        let queue = ManagedQueue::new(group, settings.topology(queue)?, settings.longest_timeout());
         let kept = queue.clone();
         let repair = async move {
             kept.declared().await;
@@ -98,17 +103,16 @@ impl KeptQueue {
 }
 
 impl ManagedQueue {
-    fn new(group: Arc<Group>, queue: Queue, policy: Policy) -> Result<Arc<Self>, Error> {
-        let topology = Topology::new(queue, &policy)?;
+    fn new(group: Arc<Group>, topology: Topology, longest_timeout: Duration) -> Arc<Self> {
         let name = &topology.names.work;
         let (control, publishing) = group.links(name);
-        Ok(Arc::new(Self {
-            metrics: Metrics::new(name),
+        Arc::new(Self {
+            metrics: Metrics::new(name, None),
             control,
             moves: Sender::new(publishing.clone()),
             publishing,
             topology,
-            policy,
+            longest_timeout,
             activity: Activity::new(group.consumers),
             declared: SetOnce::new(),
             group,
@@ -119,7 +123,7 @@ impl ManagedQueue {
             repair_wanted: Notify::new(),
             seen_old_broker: AtomicBool::new(false),
             aside: AsideState::default(),
-        }))
+        })
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -336,10 +340,10 @@ impl ManagedQueue {
         }
         let long_attempts =
             findings.capabilities.counts_deliveries && broker.version() >= FIRST_WITH_QUEUE_TIMEOUT;
-        if self.policy.timeout > Policy::DEFAULT_TIMEOUT && !long_attempts {
+        if self.longest_timeout > Policy::DEFAULT_TIMEOUT && !long_attempts {
             warn!(
                 queue,
-                timeout = ?self.policy.timeout,
+                timeout = ?self.longest_timeout,
                 "the timeout needs a longer consumer timeout than the broker's default of 30 minutes, which cannot be \
                  raised from here for this queue; set a `consumer-timeout` policy, or `consumer_timeout` in rabbitmq.conf"
             );

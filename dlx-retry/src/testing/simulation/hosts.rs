@@ -9,8 +9,9 @@ use tower::ServiceExt;
 
 use super::network::{Faulty, Life, Network};
 use crate::engine::Source;
+use crate::handler::Inner;
 use crate::model::Error;
-use crate::service::{Acker, ConnectOptions, Consumer, Inner};
+use crate::service::{Acker, ConnectOptions, Consumer};
 use crate::transport::{Consume, Link, Request};
 use crate::worker::Worker;
 

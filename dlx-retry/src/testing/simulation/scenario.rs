@@ -14,9 +14,9 @@ use super::network::{Fault, Life, Network};
 use super::story::{Entry, Story};
 use crate::format::headers::from_text;
 use crate::format::topology::{Binding, ExchangePart, QueuePart};
-use crate::handler::{Failure, Message};
+use crate::handler::{Failure, Inner, Message};
 use crate::model::{Backoff, Exchange, Policy, Queue};
-use crate::service::{Consumer, Inner};
+use crate::service::Consumer;
 use crate::transport::memory::MemoryBroker;
 use crate::transport::{Lifetime, Link, Publish, Request, Sender, Version};
 
