@@ -23,13 +23,14 @@
 //! `orders.parked` with its error. The broker does the waiting, and needs no plugin.
 //!
 //! Delivery is at least once: a fault may repeat an attempt, so handlers must be idempotent.
-//! Retrying reorders messages.
+//! Sixteen handlers run at once and retries reorder messages, so order needs [`Consumer::ordered_by`].
 //!
 //! | to | see |
 //! |---|---|
 //! | set retries, delays and timeouts | [`macro@dead_letter`], or [`Policy`] at run time |
 //! | take arguments | [`Json`], [`Message`], [`Attempt`], [`State`], [`Publisher`], [`Cancellation`], [`FromMessage`] |
 //! | handle several kinds of message on one queue | [`Router`] |
+//! | keep each key's messages in order | [`Consumer::ordered_by`] |
 //! | handle many messages in one call | [`Batch`] |
 //! | park at once, choose a delay, postpone or discard | [`Failure`] |
 //! | bind, limit or adopt a queue | [`Queue`] |

@@ -116,6 +116,10 @@ fn to_side_queue(target: &Target, role: Role, key: &str, value: &Value) -> Optio
             Danger,
             "it sends messages on to the work queue, whether or not that has room for them",
         ),
+        Role::Ordered => (
+            Danger,
+            "it parks messages that were only waiting, and their keys go on without them",
+        ),
         _ => (Danger, problem),
     };
     Some(match (key, delay) {

@@ -1,11 +1,11 @@
 //! The copy that a move publishes, and why it is parked if it is.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::verdict::{Destination, Move};
 use crate::format::headers;
 use crate::format::record::Received;
-use crate::format::record::copy::{Copy, MAX_ERROR, ParkedStamp, Stamp, copy};
+use crate::format::record::copy::{Copy, MAX_ERROR, ParkedStamp, Purpose, Stamp, copy};
 use crate::model::{Cause, Decision, Policy, Reason};
 use crate::support::text::printable;
 
@@ -29,6 +29,7 @@ pub(crate) struct Author<'a> {
     pub(crate) route: Option<&'a str>,
     /// Set if the message matches no route.
     pub(crate) why_unrouted: Option<&'a str>,
+    pub(crate) is_from_ordered_queue: bool,
     pub(crate) host: &'a str,
     pub(crate) frame_max: usize,
     pub(crate) time: SystemTime,
@@ -65,15 +66,30 @@ pub(crate) fn copy_for(
         failures: plan.failures,
         interruptions: plan.interruptions,
         first_failure: first_failure.or(failed.then_some(time)),
-        parked: cause.as_ref().map(|cause| ParkedStamp {
-            id: author.id,
-            cause,
-            kind: cause.kind.or_else(|| recorded(message, headers::KIND)),
-            time,
-            handler: author.handler,
-            route: author.route,
-            host: author.host,
-        }),
+        purpose: match (&cause, plan.to) {
+            (Some(cause), _) => Purpose::Parked(ParkedStamp {
+                id: author.id,
+                cause,
+                kind: cause.kind.or_else(|| recorded(message, headers::KIND)),
+                time,
+                handler: author.handler,
+                route: author.route,
+                host: author.host,
+            }),
+            (_, Destination::Ordered { place, delay }) => Purpose::Ordered {
+                place,
+                due: match delay {
+                    // The header is cut to whole milliseconds, and a retry must not be early.
+                    Some(delay) => Some(time + delay + Duration::from_millis(1)),
+                    None if author.is_from_ordered_queue => {
+                        headers::time(&message.delivery.properties, headers::DUE)
+                    }
+                    None => None,
+                },
+            },
+            (_, Destination::ActiveWorker) => Purpose::Suspect,
+            _ => Purpose::Plain,
+        },
     };
     // Federation reads its header to keep the copy from travelling back to the other site.
     let hops = headers::get(&message.delivery.properties, headers::RECEIVED_FROM)
@@ -102,6 +118,7 @@ fn why_it_was_not_run(message: &Received, reason: Reason, author: &Author<'_>) -
             author.policy.crashes
         ),
         Reason::Unrouted => printable(author.why_unrouted.unwrap_or_default(), 1024),
+        Reason::Undecodable => "the key function of `ordered_by` panicked".into(),
         Reason::Exhausted => "it came back with its retries already spent".into(),
         Reason::Unmovable => "its headers are too large to be published again".into(),
         Reason::Unreadable => {

@@ -3,6 +3,7 @@
 use std::task::Waker;
 use std::time::{Duration, Instant, SystemTime};
 
+use super::order::Keyed;
 use super::verdict::{Destination, Move, QueueCapabilities};
 use crate::format::schedule::Schedule;
 use crate::model::{Decision, Error, Outcome, Policy};
@@ -22,9 +23,14 @@ pub(crate) struct Situation<'a> {
 /// Something that happened to a delivery.
 #[derive(Debug)]
 pub(crate) enum Event<'a> {
-    Arrived,
+    /// With its key, if it is to keep that key's order.
+    Arrived(Option<Keyed>),
     /// Its task asks whether it is its turn, and can be woken with this if not.
     Polled(&'a Waker),
+    /// It has slept for as long as it was told to.
+    Due,
+    /// No other handler in the process is running, or will start.
+    Isolated,
     /// The inner service has taken it, so that the next in line may start.
     Called,
     Succeeded,
@@ -68,6 +74,11 @@ pub(crate) enum Event<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
     WaitForTurn,
+    /// The same for a delivery that is only to be moved, which a shutdown waits for.
+    WaitToMove,
+    Sleep(Duration),
+    /// Wait until no other handler in the process is running.
+    Isolate,
     /// Call the inner service, once it is ready.
     Call,
     AwaitHandler,
@@ -106,6 +117,13 @@ pub(crate) enum Note {
     Retried(&'static str),
     Postponed(Option<&'static str>),
     Suspected,
+    /// It is the first to wait behind a retry of its key.
+    KeyHeldBack,
+    /// How many keys wait for a delay, and how many messages the ordered queue has.
+    HeldBack {
+        keys: usize,
+        messages: usize,
+    },
     MoveIsSlow(Error),
     MoveRefused(Error),
     /// A copy reached the queue that it was meant for.

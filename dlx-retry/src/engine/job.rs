@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::order::InOrder;
 use super::outage::Probe;
 use super::scheduler::{Lane, Place};
 use super::verdict::{Destination, Move};
@@ -21,17 +22,20 @@ pub(crate) enum Source {
     Suspects {
         isolated: bool,
     },
+    /// From the suspects queue, for a worker that may be standing by to pass on to the active one.
+    PassingOn,
+    Ordered,
     Forward,
 }
 
-/// Which other messages may be in its batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Which other messages may be in its batch, from the fewest to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Company {
-    /// Any that come within the linger.
-    Any,
+    None,
     /// It should not linger, since others wait for it.
     WhoeverIsReady,
-    None,
+    /// Any that come within the linger.
+    Any,
 }
 
 #[derive(Debug)]
@@ -43,6 +47,7 @@ pub(crate) struct Job {
     pub(super) queue_is_checked: bool,
     pub(super) lane: Lane,
     pub(super) place: Place,
+    pub(super) in_order: Option<Box<InOrder>>,
     /// Set if it has its turn during a pause.
     pub(super) probe: Option<Probe>,
     /// Set once an attempt has failed.
@@ -61,6 +66,8 @@ pub(crate) struct Job {
 #[derive(Debug)]
 pub(super) enum State {
     Arriving,
+    /// Behind an earlier message with its key, or waiting for its own delay.
+    InLine,
     Waiting,
     Running,
     /// It is nacked into this holding queue if the check passes. If not, it is moved, or with no
@@ -98,6 +105,17 @@ pub(crate) struct BarrierHold {
     pub(crate) cause: Option<Error>,
 }
 
+impl BarrierHold {
+    /// For a delivery that a crash must not bring back once it has been acked.
+    pub(super) fn until_acked() -> Self {
+        Self {
+            may_be_deleted: false,
+            near_limit: false,
+            cause: None,
+        }
+    }
+}
+
 impl Job {
     pub(crate) fn new(source: Source, arrived: Instant) -> Self {
         Self {
@@ -106,11 +124,12 @@ impl Job {
             state: State::Arriving,
             queue_is_checked: false,
             lane: match source {
-                Source::WorkQueue | Source::Suspects { .. } => Lane::Ordinary,
+                Source::WorkQueue | Source::Ordered | Source::Suspects { .. } => Lane::Ordinary,
                 // The work queue comes first, since it may drop what has to wait.
                 _ => Lane::Spare,
             },
             place: Place::default(),
+            in_order: None,
             probe: None,
             failure: None,
             shares_failure: false,

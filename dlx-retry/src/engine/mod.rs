@@ -8,6 +8,7 @@ mod event;
 mod isolation;
 mod job;
 mod moving;
+mod order;
 mod outage;
 mod progress;
 pub(crate) mod room;
@@ -25,6 +26,7 @@ pub(crate) use self::copy::{Author, Fault, copy_for};
 pub(crate) use self::event::{Action, Event, Note, Settlement, Situation};
 pub(crate) use self::isolation::IsolationPlan;
 pub(crate) use self::job::{Company, Job, Source};
+pub(crate) use self::order::{Keyed, Order};
 use self::outage::Outage;
 pub(crate) use self::outage::OutageSettings;
 use self::progress::Progress;
@@ -41,6 +43,7 @@ pub(crate) use self::verdict::{Destination, Move, QueueCapabilities};
 pub(crate) struct Engine {
     pub(crate) scheduler: Scheduler,
     pub(crate) outage: Option<Outage>,
+    pub(crate) order: Option<Order>,
     pub(crate) timeout: AttemptTimeout,
     pub(crate) progress: Progress,
     survived: SurvivedInterruptions,
@@ -61,6 +64,7 @@ impl Engine {
         Self {
             scheduler: Scheduler::new(concurrency),
             outage: outage.map(Outage::new),
+            order: None,
             timeout: AttemptTimeout::new(timeout),
             progress: Progress::default(),
             survived: SurvivedInterruptions::default(),
@@ -94,7 +98,10 @@ impl Engine {
 
     /// Gives the moment at which every delivery that has had its turn is stuck, if this is one.
     pub(crate) fn standstill(&self) -> Option<Standstill> {
-        self.progress.standstill(self.scheduler.waiting())
+        // Those that wait behind their key are in no line of the scheduler's.
+        let others_wait = self.order.is_some() && self.scheduler.is_idle();
+        self.progress
+            .standstill(self.scheduler.waiting(), others_wait)
     }
 
     /// Whoever can start now. The caller wakes it after every change.
@@ -106,6 +113,9 @@ impl Engine {
     /// What has happened since the last call, for the caller to log, count or pass on.
     pub(crate) fn take_notes(&mut self) -> Vec<Note> {
         self.notes.append(&mut self.timeout.notes);
+        if let Some(order) = &mut self.order {
+            order.take_notes(&mut self.notes);
+        }
         std::mem::take(&mut self.notes)
     }
 }

@@ -33,7 +33,9 @@ impl Engine {
 impl Step<'_> {
     pub(super) fn begin_move(&mut self, mut plan: Move) -> Action {
         let sets_aside = self.situation.has_aside_queue && self.job.source != Source::Returning;
-        if plan.to == Destination::WorkQueue && sets_aside {
+        if self.job.in_order.is_some() {
+            plan = self.keep_its_place(plan);
+        } else if plan.to == Destination::WorkQueue && sets_aside {
             plan.to = Destination::AsideQueue;
         }
         self.job.state = State::Moving(Box::new(Moving {
@@ -49,8 +51,11 @@ impl Step<'_> {
 
     pub(super) fn copied(&mut self, whole: bool) -> Action {
         let plan = self.moving().plan;
+        if whole || matches!(plan.to, Destination::ParkingLot(_)) {
+            return self.publish(plan.to, 0);
+        }
+        self.expect_no_copy();
         match (plan.to, plan.if_stuck) {
-            (to, _) if whole || matches!(to, Destination::ParkingLot(_)) => self.publish(to, 0),
             (_, IfStuck::Wait) if self.job.shares_failure => self.run_again_alone(),
             // Bookkeeping is not worth a publisher's header.
             (Destination::Suspects, _) => self.give_up_move(IfStuck::Run),
@@ -78,6 +83,9 @@ impl Step<'_> {
             },
         };
         self.note(note);
+        if matches!(to, Destination::Ordered { .. }) {
+            self.copy_is_stored();
+        }
         let outcome = self.outcome_of(plan, to);
         if let Outcome::Parked(_) = outcome {
             self.job.state = State::Parking(outcome);
@@ -158,31 +166,45 @@ impl Step<'_> {
     }
 
     fn outcome_of(&mut self, plan: Move, arrived: Destination) -> Outcome {
-        let failure = self.job.failure;
+        let is_no_wait = |to| {
+            use Destination::{ActiveWorker, AsideQueue, Ordered, WorkQueue};
+            matches!(
+                to,
+                WorkQueue | AsideQueue | ActiveWorker | Ordered { delay: None, .. }
+            )
+        };
         match (plan.to, arrived) {
-            (Destination::WorkQueue | Destination::AsideQueue, _)
-            | (_, Destination::WorkQueue | Destination::AsideQueue) => Outcome::Requeued,
             (Destination::ParkingLot(_), Destination::Holding(via)) => {
                 Outcome::Postponed(via.delay)
             }
-            (_, Destination::Holding(holding)) => match failure {
-                Some(failure) if plan.failures == self.message.history.failures => {
-                    self.note(Note::Postponed(failure.kind));
-                    Outcome::Postponed(holding.delay)
-                }
-                _ => {
-                    self.engine
-                        .notes
-                        .extend(failure.map(|_| Note::Retried("move")));
-                    Outcome::Retrying(holding.delay)
-                }
-            },
+            (wanted, _) if is_no_wait(wanted) => Outcome::Requeued,
+            (
+                _,
+                Destination::Holding(Holding { delay, .. })
+                | Destination::Ordered {
+                    delay: Some(delay), ..
+                },
+            ) => self.outcome_of_waiting(plan, delay),
             (_, Destination::ParkingLot(reason)) => Outcome::Parked(reason),
             (_, Destination::Suspects) => {
-                if !self.facts().is_suspect {
+                if !self.facts().is_suspect && !self.message.history.is_passed_on {
                     self.note(Note::Suspected);
                 }
                 Outcome::Requeued
+            }
+            _ => Outcome::Requeued,
+        }
+    }
+
+    fn outcome_of_waiting(&mut self, plan: Move, delay: Duration) -> Outcome {
+        match self.job.failure {
+            Some(failure) if plan.failures == self.message.history.failures => {
+                self.note(Note::Postponed(failure.kind));
+                Outcome::Postponed(delay)
+            }
+            failure => {
+                (self.engine.notes).extend(failure.map(|_| Note::Retried("move")));
+                Outcome::Retrying(delay)
             }
         }
     }
@@ -206,7 +228,8 @@ impl Step<'_> {
         let to = self.moving().plan.to;
         // Waiting gets it parked as soon as there is room, so wait while that holds up nothing.
         let can_wait = matches!(to, Destination::ParkingLot(_)) && !self.is_crowded();
-        if can_wait || cause.is_transient() || cause.is_too_large() {
+        let keeps_order = self.job.in_order.is_some();
+        if can_wait || keeps_order || cause.is_transient() || cause.is_too_large() {
             return Vec::new();
         }
         self.facts().detours(to).into_iter().rev().collect()
@@ -237,7 +260,9 @@ impl Step<'_> {
         self.engine.end_move(self.job, self.message);
         self.job.barrier = None;
         self.stop_passing_over();
+        self.expect_no_copy();
         match instead {
+            IfStuck::Run if self.job.in_order.is_some() => self.stay_instead_of_moving(),
             IfStuck::Run => self.wait_for_turn(),
             IfStuck::Nack(holding) => self.nack(holding, None),
             _ => self.requeue(),

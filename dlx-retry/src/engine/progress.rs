@@ -35,6 +35,10 @@ impl Progress {
         self.unsettled -= 1;
     }
 
+    pub(crate) fn is_idle(&self) -> bool {
+        self.unsettled == 0
+    }
+
     /// One more of the delivery's publishes is stuck: its move, or one of its handler's.
     pub(crate) fn stuck(&mut self, delivery: u64, cause: &Error) {
         let before = self.stuck.get(&delivery).map_or(0, |(count, _)| *count);
@@ -48,12 +52,12 @@ impl Progress {
         }
     }
 
-    /// `waiting` is how many wait for their turn.
-    pub(super) fn standstill(&self, waiting: usize) -> Option<Standstill> {
+    /// `waiting` is how many wait for their turn, and `others_wait` that the rest wait as well.
+    pub(super) fn standstill(&self, waiting: usize, others_wait: bool) -> Option<Standstill> {
         // By a fixed rule, so that the cause doesn't change from one look to the next.
         let causes = self.stuck.values().map(|(_, cause)| cause);
         let cause = causes.min_by_key(|cause| cause.message())?;
-        (self.stuck.len() + waiting >= self.unsettled).then(|| Standstill {
+        (others_wait || self.stuck.len() + waiting >= self.unsettled).then(|| Standstill {
             arrived: self.arrived,
             stuck: self.stuck.len(),
             waiting,

@@ -5,6 +5,8 @@
 //!    │           ▲            │
 //!    └───────► Moving ◄───────┘   Moving ──► Parking, if it is parked ──► ack
 //! ```
+//!
+//! With `ordered_by` a delivery is `InLine` before it is `Waiting`: see [`order`](super::order).
 
 use std::task::Waker;
 use std::time::{Duration, SystemTime};
@@ -12,6 +14,7 @@ use std::time::{Duration, SystemTime};
 use super::Engine;
 use super::event::{Action, Event, Note, Settlement, Situation};
 use super::job::{BarrierHold, Company, Job, Source, State};
+use super::order::Keyed;
 use super::outage::{Blame, Probe};
 use super::verdict::{DeliveryFacts, Destination, IfStuck, Move, QueueCapabilities, Verdict};
 use crate::format::record::Received;
@@ -44,7 +47,12 @@ impl Engine {
             situation,
         };
         match event {
-            Event::Arrived => step.arrive(),
+            Event::Arrived(keyed) => step.arrive(keyed),
+            Event::Due => step.fell_due(),
+            Event::Isolated => {
+                step.engine.scheduler.take_slot(&mut step.job.place);
+                step.mark_if_suspect().unwrap_or(Action::Call)
+            }
             Event::Polled(waker) => step.ask_for_turn(waker),
             Event::Called => step.called(),
             Event::Succeeded => step.succeed(),
@@ -83,6 +91,7 @@ impl Engine {
             self.excuse(job, message);
         }
         self.end_move(job, message);
+        self.finish_in_order(job, outcome != Outcome::Abandoned);
         self.release(job, outcome == Outcome::Handled);
         self.progress.settled();
     }
@@ -113,16 +122,19 @@ impl<'a> Step<'a> {
             history: &self.message.history,
             routing_key: self.message.delivery.routing_key.as_str(),
             has_route: self.job.has_route,
-            is_suspect: matches!(source, Source::Suspects { .. }),
+            is_suspect: matches!(source, Source::Suspects { .. } | Source::PassingOn),
             isolated: source == Source::Suspects { isolated: true },
             policy: self.situation.policy,
             schedule: self.situation.schedule,
             capabilities: match source {
                 // A nack from the aside queue would lead to no holding queue.
-                Source::AsideQueue | Source::Returning | Source::TakenBack => {
+                Source::AsideQueue | Source::Returning | Source::TakenBack | Source::Ordered => {
                     QueueCapabilities::default()
                 }
-                _ => self.situation.capabilities,
+                _ => QueueCapabilities {
+                    ladder: self.situation.capabilities.ladder && self.job.in_order.is_none(),
+                    ..self.situation.capabilities
+                },
             },
         }
     }
@@ -135,8 +147,16 @@ impl<'a> Step<'a> {
         self.engine.notes.push(note);
     }
 
-    fn arrive(&mut self) -> Action {
+    fn arrive(&mut self, keyed: Option<Keyed>) -> Action {
         self.engine.progress.arrived();
+        let timeout = self.situation.policy.timeout;
+        if self.is_last_attempt() && !self.engine.timeout.may_hold(timeout * 2) {
+            // The broker would leave no time to call it again after its batch has timed out.
+            self.job.company = Company::None;
+        }
+        if let Some(keyed) = keyed {
+            return self.arrive_in_order(keyed);
+        }
         let facts = self.facts();
         let plan = match self.job.source {
             Source::Forward => {
@@ -145,16 +165,16 @@ impl<'a> Step<'a> {
             }
             Source::TakenBack => self.triage().or(Some(facts.set_aside())),
             Source::Returning => self.triage().or(Some(facts.move_unrun())),
+            Source::PassingOn => Some(facts.pass_on(self.triage())),
             _ => self.triage().or_else(|| self.set_aside_in_a_pause()),
         };
-        let timeout = self.situation.policy.timeout;
-        if self.is_last_attempt() && !self.engine.timeout.may_hold(timeout * 2) {
-            // The broker would leave no time to call it again after its batch has timed out.
-            self.job.company = Company::None;
+        match plan {
+            Some(plan) => self.begin_arrival_move(plan),
+            None => self.wait_for_turn(),
         }
-        let Some(plan) = plan else {
-            return self.wait_for_turn();
-        };
+    }
+
+    pub(super) fn begin_arrival_move(&mut self, plan: Move) -> Action {
         // It holds off a suspect, whose crash would double the message, but never waits for one.
         if !self.engine.scheduler.is_held_back {
             self.engine.scheduler.count_as_busy(&mut self.job.place);
@@ -178,17 +198,21 @@ impl<'a> Step<'a> {
         let returns_after_crash =
             self.job.source == Source::Returning && facts.history.noted_interruptions > 0;
         if (redelivered && plan.is_some()) || returns_after_crash {
-            self.job.barrier = Some(BarrierHold {
-                may_be_deleted: facts.may_be_deleted(survived),
-                near_limit: facts.is_near_delivery_limit(survived),
-                cause: None,
-            });
+            self.job.barrier = Some(self.hold_for_redelivery(survived));
         }
         plan
     }
 
+    pub(super) fn hold_for_redelivery(&self, survived: bool) -> BarrierHold {
+        BarrierHold {
+            may_be_deleted: self.facts().may_be_deleted(survived),
+            near_limit: self.facts().is_near_delivery_limit(survived),
+            cause: None,
+        }
+    }
+
     /// Whether this process held the message when it was last interrupted, which then was no crash.
-    fn saw_the_interruption(&mut self) -> bool {
+    pub(super) fn saw_the_interruption(&mut self) -> bool {
         let (engine, message) = (&mut *self.engine, self.message);
         let timed_out = message.history.may_have_timed_out()
             && engine.timeout.note_redelivery(message, self.job.arrived);
@@ -198,7 +222,8 @@ impl<'a> Step<'a> {
     /// Someone else's work queue may drop what waits in it, so a pause keeps emptying it.
     fn set_aside_in_a_pause(&self) -> Option<Move> {
         let may_drop = self.job.source == Source::WorkQueue && self.situation.has_aside_queue;
-        (may_drop && self.engine.is_paused()).then(|| self.facts().set_aside())
+        (may_drop && self.engine.is_paused() && self.job.in_order.is_none())
+            .then(|| self.facts().set_aside())
     }
 
     pub(super) fn wait_for_turn(&mut self) -> Action {
@@ -212,6 +237,12 @@ impl<'a> Step<'a> {
     }
 
     fn ask_for_turn(&mut self, waker: &Waker) -> Action {
+        if matches!(self.job.state, State::InLine) {
+            let action = self.advance(Some(waker));
+            if !matches!(self.job.state, State::Waiting) {
+                return action;
+            }
+        }
         if let Some(plan) = self.set_aside_in_a_pause() {
             self.engine.release(self.job, false);
             return self.begin_move(plan);
@@ -224,12 +255,15 @@ impl<'a> Step<'a> {
             scheduler.wake_when_due(&self.job.place, waker);
             return Action::WaitForTurn;
         }
-        self.job.probe = (outage.as_mut())
+        if let Some(marking) = self.mark_if_suspect() {
+            return marking;
+        }
+        self.job.probe = (self.engine.outage.as_mut())
             .and_then(|outage| outage.begin_probe(self.message, self.situation.now));
         if self.job.probe != Some(Probe::PassOver) {
             return Action::Call;
         }
-        scheduler.free_slot(&mut self.job.place);
+        self.engine.scheduler.free_slot(&mut self.job.place);
         self.begin_move(self.facts().move_unrun())
     }
 
@@ -251,7 +285,9 @@ impl<'a> Step<'a> {
         self.engine.scheduler.free_slot(&mut self.job.place);
         self.job.failure = Some(decision);
         let (now, disposition) = (self.situation.now, decision.disposition);
-        if (self.engine.timeout).was_taken_back(self.message, self.job.arrived, now) {
+        let may_requeue = self.job.in_order.is_none();
+        if may_requeue && (self.engine.timeout).was_taken_back(self.message, self.job.arrived, now)
+        {
             return self.settle(Settlement::Requeue, Outcome::Abandoned);
         }
         let mut facts = self.facts();
@@ -322,6 +358,9 @@ impl<'a> Step<'a> {
         } else {
             self.engine.release(self.job, false);
         }
+        if self.job.in_order.is_some() {
+            return self.hand_back_in_order();
+        }
         match self.facts().hand_back() {
             Some(plan) => self.begin_move(plan),
             None => self.requeue(),
@@ -340,12 +379,16 @@ impl<'a> Step<'a> {
         if matches!(self.job.state, State::Done) {
             return Action::Abandon;
         }
+        if self.job.in_order.is_some() {
+            return self.leave_unsettled();
+        }
         self.engine.excuse(self.job, self.message);
         self.settle(Settlement::Requeue, Outcome::Requeued)
     }
 
     pub(super) fn settle(&mut self, settlement: Settlement, outcome: Outcome) -> Action {
         self.engine.end_move(self.job, self.message);
+        self.protect_ack_if_marked();
         self.job.state = State::Done;
         Action::Settle(settlement, outcome)
     }

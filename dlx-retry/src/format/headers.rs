@@ -18,6 +18,12 @@ pub(crate) const FIRST_FAILURE: &str = "dlx-retry-first-failure";
 pub(crate) const EXCHANGE: &str = "dlx-retry-original-exchange";
 pub(crate) const ROUTING_KEY: &str = "dlx-retry-original-routing-key";
 
+/// On a copy in the ordered queue: its place in the order of delivery, and when it may run.
+pub(crate) const PLACE: &str = "dlx-retry-place";
+pub(crate) const DUE: &str = "dlx-retry-due";
+/// On a suspect that goes through the work queue, to find the worker that is active.
+pub(crate) const SUSPECT: &str = "dlx-retry-suspect";
+
 pub(crate) const ID: &str = "dlx-retry-id";
 pub(crate) const REASON: &str = "dlx-retry-reason";
 pub(crate) const ERROR: &str = "dlx-retry-error";

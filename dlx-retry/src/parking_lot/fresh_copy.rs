@@ -10,7 +10,7 @@ use super::Parked;
 use super::parked::Stored;
 use crate::format::headers::{self, from_text, from_time};
 use crate::format::record::Death;
-use crate::format::record::copy::{Stamp, copy, frame_size};
+use crate::format::record::copy::{Purpose, Stamp, copy, frame_size};
 use crate::format::topology::Names;
 use crate::model::Reason;
 use crate::transport::Publish;
@@ -56,7 +56,7 @@ pub(super) fn plain(
         failures: message.attempts,
         interruptions: 0,
         first_failure: message.first_failure,
-        parked: None,
+        purpose: Purpose::Plain,
     };
     let properties = copy(&message.properties, stamp, frame_max).properties;
     let text = |text: &Option<String>| text.as_deref().map(from_text);

@@ -52,7 +52,7 @@ impl Gauge {
         beside.extend(topology.holdings(ReturnsTo::AsideQueue).queues);
         let beside = beside.into_iter().map(|queue| queue.name);
         let mut queues: Vec<_> = beside
-            .chain([&names.work, &names.forward, &names.aside].map(String::clone))
+            .chain([&names.work, &names.forward, &names.aside, &names.ordered].map(String::clone))
             .filter_map(|name| Some((Role::of(&names.work, &name)?, name)))
             .collect();
         queues.sort();
@@ -90,9 +90,9 @@ impl Gauge {
                 Err(_) => {}
             }
         }
-        // The broker logs an error for each miss, and most topologies have neither of these.
+        // The broker logs an error for each miss, and most topologies have none of these.
         self.queues.retain(|(role, _)| {
-            !matches!(role, Role::Forward | Role::Aside)
+            !matches!(role, Role::Forward | Role::Aside | Role::Ordered)
                 || depths.iter().any(|depth| depth.role == *role)
         });
         depths.reverse();

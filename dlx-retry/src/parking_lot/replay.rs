@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::reader::Held;
 use super::{Parked, fields};
 use crate::format::headers;
-use crate::format::record::copy::{Stamp, copy, frame_size};
+use crate::format::record::copy::{Purpose, Stamp, copy, frame_size};
 use crate::format::topology::Names;
 use crate::model::Error;
 use crate::transport::{Connection, Link, Publish, Sender};
@@ -138,7 +138,7 @@ pub(super) fn properties(
         failures: 0,
         interruptions: 0,
         first_failure: None,
-        parked: None,
+        purpose: Purpose::Plain,
     };
     let copy = copy(
         &message.properties,

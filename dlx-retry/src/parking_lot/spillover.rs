@@ -10,7 +10,7 @@ use lapin::types::{AMQPValue, FieldTable};
 use super::replay::{ReplayCopy, Replayer};
 use super::safety::Risk;
 use crate::engine::Settlement;
-use crate::format::record::copy::{ParkedStamp, Stamp, copy};
+use crate::format::record::copy::{ParkedStamp, Purpose, Stamp, copy};
 use crate::format::record::{Delivery, History, original_properties};
 use crate::model::{Cause, Counts, Error, ErrorKind, Reason};
 use crate::transport::{Channel, Consume, Deliveries, Request};
@@ -153,14 +153,16 @@ impl<'a> Spillover<'a> {
             failures: history.failures,
             interruptions: history.noted_interruptions.saturating_add(interruptions),
             first_failure: history.first_failure,
-            parked: cause.map(|cause| ParkedStamp {
-                id: crate::support::random_id(),
-                cause,
-                kind: None,
-                time: SystemTime::now(),
-                handler: "dlx replay",
-                route: None,
-                host,
+            purpose: cause.map_or(Purpose::Plain, |cause| {
+                Purpose::Parked(ParkedStamp {
+                    id: crate::support::random_id(),
+                    cause,
+                    kind: None,
+                    time: SystemTime::now(),
+                    handler: "dlx replay",
+                    route: None,
+                    host,
+                })
             }),
         };
         let original = original_properties(&history, delivered);

@@ -12,13 +12,15 @@ use crate::support::{lock, step_aside};
 use crate::transport::Channel;
 use crate::transport::batching::Batching;
 
+pub(super) type IsOpen = Arc<dyn Fn() -> bool + Send + Sync>;
+
 /// What the deliveries of one subscription share.
 pub(crate) struct ChannelScope {
     /// Start nothing more, and hand back what waits. From then on the sink writes nothing until it
     /// is released: the broker would answer each settlement with another delivery.
     pub(crate) stop: CancellationToken,
     pub(super) lost: CancellationToken,
-    is_open: Box<dyn Fn() -> bool + Send + Sync>,
+    pub(super) is_open: IsOpen,
     settlements: UnboundedSender<(u64, Settlement)>,
     _in_use: DropGuard,
 }
@@ -56,7 +58,7 @@ impl AckSink {
         let scope = ChannelScope {
             stop: stop.clone(),
             lost: CancellationToken::new(),
-            is_open: Box::new(channel.watch()),
+            is_open: Arc::new(channel.watch()),
             settlements,
             _in_use: scope_dropped.clone().drop_guard(),
         };

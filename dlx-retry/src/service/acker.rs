@@ -8,7 +8,7 @@ use lapin::options::{BasicAckOptions, BasicNackOptions};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::ack_sink::ChannelScope;
+use super::ack_sink::{ChannelScope, IsOpen};
 use crate::engine::Settlement;
 use crate::transport::Channel;
 
@@ -38,6 +38,18 @@ impl Acker {
             Self::Lapin(acker) => acker.poisoned(),
             Self::Single(channel, _) => !channel.is_open(),
             Self::Batched(scope) => scope.is_lost(),
+        }
+    }
+
+    /// Tells whether its channel is open, without keeping that open.
+    pub(super) fn watch(&self) -> IsOpen {
+        match self {
+            Self::Lapin(acker) => {
+                let acker = acker.clone();
+                Arc::new(move || !acker.poisoned())
+            }
+            Self::Single(channel, _) => Arc::new(channel.watch()),
+            Self::Batched(scope) => scope.is_open.clone(),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::error::Error as StdError;
 use std::fmt;
+use std::hash::Hash;
 use std::sync::Arc;
 
 use lapin::types::AMQPValue;
@@ -12,6 +13,7 @@ use super::dead_letter::{DeadLetter, Feeder};
 use super::group::{ConnectOptions, Group};
 use super::health::HealthSender;
 use super::layer::DeadLetterLayer;
+use super::ordering::hashing;
 use super::queue::KeptQueue;
 use super::settings::{Settings, parked_hook};
 use crate::engine::OutageSettings;
@@ -116,6 +118,41 @@ impl<S> Consumer<S> {
     /// have set the concurrency.
     pub fn prefetch(mut self, deliveries: usize) -> Self {
         self.settings.prefetch = Some(deliveries);
+        self
+    }
+
+    /// Runs the messages that have the same key one at a time, in the queue's order, through
+    /// retries, deploys and crashes. A retry holds back only its own key, and once a message is
+    /// parked or discarded its key goes on.
+    ///
+    /// ```
+    /// use dlx_retry::{Json, Message, dead_letter};
+    ///
+    /// #[derive(serde::Deserialize)]
+    /// struct Event { order: u64 }
+    ///
+    /// #[dead_letter]
+    /// async fn apply(Json(event): Json<Event>) -> anyhow::Result<()> { Ok(()) }
+    ///
+    /// let order_of = |message: &Message| message.extract::<Json<Event>>().ok().map(|it| it.order);
+    /// let consumer = apply::on("orders").ordered_by(order_of);
+    /// ```
+    ///
+    /// `key` must be quick, and give the same key for a message every time. If it panics, the
+    /// message is parked.
+    ///
+    /// One worker is active, and any others [stand by](crate::Status::Standby) until the queue has
+    /// no consumer. Messages that wait for a retry, or behind one, are moved to `QUEUE.wait.ordered`,
+    /// and the active worker holds them in memory too. With 10,000 of them, or 256 MiB, it starts
+    /// no new message until some have ended. The default prefetch is 256.
+    ///
+    /// A repeat after a fault may come after later messages of its key, so handlers must still be
+    /// idempotent.
+    pub fn ordered_by<K: Hash + Eq>(
+        mut self,
+        key: impl Fn(&Message) -> K + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.key_of = Some(hashing(key));
         self
     }
 
@@ -272,6 +309,11 @@ where
     /// It has connections of its own, to declare and publish. It fails for bad settings, and if
     /// the broker cannot be reached or refuses the queue.
     ///
+    /// With [`ordered_by`](Self::ordered_by) it returns only once the queue has no other consumer,
+    /// so a standby waits here. Subscribe once for each service: if your channel is lost, drain the
+    /// service and make another. With a [`Batch`](crate::Batch), don't await each call before the
+    /// next, or every batch has one item.
+    ///
     /// ```no_run
     /// use std::time::Duration;
     /// use dlx_retry::{dead_letter, lapin};
@@ -330,7 +372,12 @@ impl Consumer<Inner> {
             return Err(Error::invalid(text).on_queue(self.queue.name()));
         }
         let layer = DeadLetterLayer::open(options, &self.queue, self.settings.clone()).await?;
-        Ok(layer.serve(self.service, self.settings))
+        let service = layer.serve(self.service, self.settings);
+        if let Some(ordering) = &service.driver().ordering {
+            let turn = ordering.our_turn(|| ()).await;
+            turn.map_err(|error| error.on_queue(self.queue.name()))?;
+        }
+        Ok(service)
     }
 
     /// The same for a worker, which waits for the broker and so declares later.

@@ -20,6 +20,7 @@ use super::calls::Calls;
 use super::driver::Driver;
 use super::forward::forward_dead_letters;
 use super::health::{Health, HealthSender, Status};
+use super::ordering::{empty_earlier_ordered_queue, keep_turn};
 use super::pause::pause_in_outages;
 use super::queue::KeptQueue;
 use super::returner::return_from_aside_queue;
@@ -87,6 +88,10 @@ impl DeadLetter {
         let driver = Driver::new(kept.queue.clone(), inner, settings, calls, runtime);
         driver.spawn(run_suspects(driver.clone()));
         driver.spawn(watch_for_stalls(driver.clone(), health.clone()));
+        match driver.ordering {
+            Some(_) => driver.spawn(keep_turn(driver.clone())),
+            None => driver.spawn(empty_earlier_ordered_queue(driver.clone())),
+        };
         if driver.queue.topology.queue.park_to.is_some() {
             driver.spawn(forward_dead_letters(driver.clone()));
         }
@@ -171,6 +176,9 @@ impl DeadLetter {
         source: Source,
     ) -> JoinHandle<Result<Outcome, Error>> {
         let (driver, ticket) = (&self.shared.driver, self.ticket.take());
+        if source == Source::WorkQueue && (delivery.tag == 1 || driver.calls.is_some()) {
+            driver.note_active(&acker);
+        }
         let Some(calls) = &driver.calls else {
             return driver
                 .spawn(Task::new(driver, delivery, acker, Job::new(source, now())).start(None));

@@ -1,29 +1,37 @@
 //! What the tasks of one service share.
 
 use std::any::type_name;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, SetOnce};
 use tokio::task::JoinHandle;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
+use super::ack_sink::IsOpen;
+use super::acker::Acker;
 use super::calls::Calls;
 use super::moving::Refusals;
 use super::notes::MoveLog;
+use super::ordering::Ordering;
 use super::outbox::BrokerOutbox;
 use super::queue::ManagedQueue;
 use super::routes::ActiveRoute;
 use super::settings::{Settings, UNKNOWN_CONCURRENCY};
 use super::shared_engine::SharedEngine;
-use crate::engine::{Engine, Lane, Situation};
+use crate::engine::{Engine, Lane, Order, Situation};
 use crate::handler::{Context, Inner, Message, RouteSettings, Router};
 use crate::model::Error;
-use crate::support::now;
+use crate::support::{lock, now};
+use crate::transport::Connection;
+
+/// How long each step of the end may still take once the grace has run out.
+const GOODBYE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Driver {
     pub(crate) queue: Arc<ManagedQueue>,
@@ -40,6 +48,9 @@ pub(crate) struct Driver {
     pub(super) context: Arc<Context>,
     /// What is known of the user's loop. A worker has none.
     pub(super) calls: Option<Calls>,
+    pub(crate) ordering: Option<Ordering>,
+    /// The channel on which the work queue has last delivered.
+    active_on: Mutex<Option<IsOpen>>,
     pub(super) refusals: Refusals,
     pub(super) move_log: MoveLog,
     /// Set once no message can ever run, as when the inner service has failed in `poll_ready`.
@@ -65,7 +76,8 @@ impl Driver {
         let (concurrency, prefetch) = (settings.concurrency(), settings.prefetch());
         let has_batches = settings.largest_batch().is_some();
         let slots = if has_batches { prefetch } else { concurrency };
-        let engine = Engine::new(slots, prefetch, settings.longest_timeout(), settings.outage);
+        let mut engine = Engine::new(slots, prefetch, settings.longest_timeout(), settings.outage);
+        engine.order = settings.key_of.as_ref().map(|_| Order::default());
         let engine = Arc::new(SharedEngine::new(engine));
         queue.group.options.process.join(&engine);
         let mut context = settings.context.clone();
@@ -80,6 +92,8 @@ impl Driver {
         Arc::new(Self {
             routes: Vec::from_iter(routes.map(|route| ActiveRoute::new(route, &queue.topology))),
             batch_calls: has_batches.then(|| Semaphore::new(concurrency)),
+            ordering: settings.key_of.clone().map(Ordering::new),
+            active_on: Mutex::default(),
             move_log: MoveLog::new(queue.name()),
             refusals: Refusals::new(queue.name()),
             context: Arc::new(context),
@@ -109,6 +123,31 @@ impl Driver {
 
     pub(crate) fn is_paused(&self) -> bool {
         self.engine.read(Engine::is_paused)
+    }
+
+    /// Whether the work queue has delivered on a channel that is still open. Nothing else tells
+    /// a queue's single active consumer from one that stands by.
+    pub(super) fn is_known_to_be_active(&self) -> bool {
+        lock(&self.active_on)
+            .as_ref()
+            .is_some_and(|is_open| is_open())
+    }
+
+    pub(super) fn note_active(&self, acker: &Acker) {
+        if self.calls.is_none() || !self.is_known_to_be_active() {
+            *lock(&self.active_on) = Some(acker.watch());
+        }
+    }
+
+    /// Awaits a step of winding down for as long as the grace lasts. A broker that is merely slow has
+    /// yet to read our acks, and would deliver those messages again if we left without waiting.
+    pub(crate) async fn within_grace(&self, connection: &Connection, step: impl Future) {
+        tokio::select! {
+            biased;
+            _ = step => {}
+            _ = connection.lost() => {}
+            _ = async { tokio::join!(self.give_up.cancelled(), sleep(GOODBYE)) } => {}
+        }
     }
 
     /// The broker has named its consumer timeout.

@@ -12,8 +12,10 @@ pub enum Status {
     Starting,
     /// It is taking messages.
     Consuming,
-    /// It is subscribed and can run nothing, because the broker won't take what it has to publish.
-    /// It keeps its deliveries and keeps trying. This is the kind of the cause, and
+    /// It keeps order by key, and takes over once the queue has no other consumer.
+    Standby,
+    /// It is subscribed and can run nothing, because the broker won't take what it has to publish,
+    /// or because too many messages wait to keep their order. It keeps its deliveries and keeps trying. This is the kind of the cause, and
     /// [`Health::stalls`] has the text.
     Stalled(ErrorKind),
     /// It has paused for an outage. See [`Consumer::pause_on_outage`](crate::Consumer::pause_on_outage).
@@ -63,7 +65,7 @@ impl Health {
         self.0.has_changed().is_ok()
     }
 
-    /// Whether every consumer is taking messages.
+    /// Whether every consumer is taking messages, or standing by to.
     pub fn is_ready(&self) -> bool {
         self.is_live() && all_consuming(&self.0.borrow())
     }
@@ -112,7 +114,7 @@ fn all_consuming(consumers: &[Entry]) -> bool {
     !consumers.is_empty()
         && consumers
             .iter()
-            .all(|entry| entry.status() == Status::Consuming)
+            .all(|entry| matches!(entry.status(), Status::Consuming | Status::Standby))
 }
 
 /// The writing end. The worker is live for as long as one exists.

@@ -64,6 +64,11 @@ impl Metrics {
         self.0.gauge("dlx_retry_stuck_moves", deliveries as f64);
     }
 
+    pub(crate) fn held_back(&self, keys: usize, messages: usize) {
+        self.0.gauge("dlx_retry_held_keys", keys as f64);
+        self.0.gauge("dlx_retry_held_messages", messages as f64);
+    }
+
     pub(crate) fn stalled(&self, stalled: bool) {
         self.0
             .gauge("dlx_retry_stalled", f64::from(u8::from(stalled)));

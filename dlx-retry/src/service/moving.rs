@@ -11,7 +11,7 @@ use tracing::{error, warn};
 use super::call::panicked;
 use super::log_once::LogOnce;
 use super::task::Task;
-use crate::engine::{Action, Author, Destination, Event, Fault, Move, PATIENCE, copy_for};
+use crate::engine::{Action, Author, Destination, Event, Fault, Move, PATIENCE, Source, copy_for};
 use crate::handler::describe;
 use crate::model::{Cause, Error, ErrorKind, Reason};
 use crate::support::text::printable;
@@ -53,6 +53,7 @@ impl Task {
             handler: route.handler,
             route: route.name.as_deref(),
             why_unrouted: why_unrouted.as_deref(),
+            is_from_ordered_queue: self.source() == Source::Ordered,
             host: host(),
             frame_max: queue.frame_max(),
             time: queue.group.options.transport.now(),
@@ -171,7 +172,9 @@ impl Task {
 
         // A crash past the limit happened while parking, so the hook is what ends the process.
         let interruptions = (history.delivery_count).saturating_add(history.noted_interruptions);
-        let crashes_alone = interruptions.saturating_sub(1);
+        // In the ordered queue, a run's mark and its delivery both count.
+        let crashes_alone =
+            interruptions.saturating_sub(1 + u32::from(self.source() == Source::Ordered));
         let hook_crashes = cause.reason == Reason::Crash && crashes_alone > crashes;
         let Some(hook) = driver.settings.on_parked.as_ref().filter(|_| !hook_crashes) else {
             return;

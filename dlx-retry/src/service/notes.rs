@@ -59,6 +59,12 @@ impl Driver {
                     "interrupted twice; it will run alone if that happens again"
                 );
             }
+            Note::KeyHeldBack => warn!(
+                queue,
+                waiting = shown,
+                "a key is held back until its earlier message has been retried"
+            ),
+            Note::HeldBack { keys, messages } => metrics.held_back(keys, messages),
             Note::MoveIsSlow(cause) => log.waiting.report_if_first("a move is waiting", &cause),
             Note::MoveRefused(error) if error.is_too_large() => {
                 let (mut named, error) = (lock(&log.oversized), error.message());

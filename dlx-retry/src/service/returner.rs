@@ -64,7 +64,8 @@ impl<'a> Returner<'a> {
             room: Room::default(),
             polling: Polling::new(&driver.queue, "the aside queue can be read again"),
             run: None,
-            can_take_back: None,
+            // Taking messages out of the work queue would change their order.
+            can_take_back: driver.ordering.as_ref().map(|_| false),
         }
     }
 

@@ -8,6 +8,7 @@ use futures_util::future::BoxFuture;
 use lapin::types::{AMQPValue, FieldTable};
 use tower::BoxError;
 
+use super::ordering::KeyOf;
 use crate::engine::OutageSettings;
 use crate::format::topology::{Topology, check_key, check_name};
 use crate::handler::{Context, HandlerResult, Message, RouteSettings, Selector};
@@ -21,6 +22,8 @@ type OutcomeHook = Arc<dyn Fn(&Message, Outcome, Option<&str>) + Send + Sync>;
 pub(super) const UNKNOWN_CONCURRENCY: usize = usize::MAX;
 
 const DEFAULT_CONCURRENCY: usize = 16;
+/// Wide, so that there are several keys to choose from.
+const ORDERED_PREFETCH: usize = 256;
 const MOST_PREFETCH: usize = u16::MAX as usize;
 
 #[derive(Clone)]
@@ -34,6 +37,7 @@ pub(crate) struct Settings {
     /// These two are for `basic.consume`.
     pub(crate) tag: Option<String>,
     pub(super) arguments: Vec<(String, AMQPValue)>,
+    pub(super) key_of: Option<KeyOf>,
     pub(crate) outage: Option<OutageSettings>,
     pub(super) on_parked: Option<ParkedHook>,
     pub(super) on_outcome: Vec<OutcomeHook>,
@@ -49,6 +53,7 @@ impl Settings {
             prefetch: None,
             tag: None,
             arguments: Vec::new(),
+            key_of: None,
             outage: None,
             on_parked: None,
             on_outcome: Vec::new(),
@@ -71,7 +76,8 @@ impl Settings {
             None => 2 * one_of_each,
             Some(calls) => one_of_each.max(calls.saturating_mul(self.largest_batch().unwrap_or(0))),
         };
-        let wanted = self.concurrency().max(for_batches);
+        let for_keys = self.key_of.as_ref().map_or(0, |_| ORDERED_PREFETCH);
+        let wanted = self.concurrency().max(for_batches).max(for_keys);
         self.prefetch.unwrap_or(wanted.min(MOST_PREFETCH))
     }
 
@@ -91,6 +97,7 @@ impl Settings {
         let first = policies.next().cloned().unwrap_or_else(Policy::default);
         let mut topology = Topology::new(queue.clone(), &first)?;
         policies.for_each(|policy| topology.add_route(policy));
+        topology.is_ordered = self.key_of.is_some();
         Ok(topology)
     }
 

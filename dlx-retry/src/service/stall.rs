@@ -25,6 +25,7 @@ pub(super) async fn watch_for_stalls(driver: Arc<Driver>, health: HealthSender) 
             let arrived = standstill.as_ref().map(|standstill| standstill.arrived);
             let lasting = std::mem::replace(&mut arrived_before, arrived) == arrived;
             let mut cause = (driver.queue.group.barriers().iter()).find_map(|it| it.cause());
+            cause = cause.or_else(|| driver.engine.read(|it| it.order.as_ref()?.why_full()));
             if cause.is_none()
                 && let Some(standstill) = standstill.filter(|_| lasting)
                 && Box::pin(holds_up_work(&driver, &standstill)).await

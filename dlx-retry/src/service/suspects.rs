@@ -20,17 +20,19 @@ use super::fetcher::Fetcher;
 use super::isolation::IsolationGuard;
 use super::side_queues::{Polling, take_own};
 use super::task::Task;
-use crate::engine::{Destination, Job, Lane, Place, Source};
+use crate::engine::{Destination, Job, Lane, Order, Place, Source};
 use crate::format::topology::SideQueue;
-use crate::model::Error;
+use crate::model::{Counts, Error, ErrorKind};
 use crate::support::now;
 
 /// How long consumers are first held back for their running handlers to finish.
-const FIRST_PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const FIRST_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a suspect runs before another consumer may fetch one.
 const TURN: Duration = Duration::from_millis(250);
 /// The most suspects in one batch. If that is interrupted too, each of them has to run alone.
 const MOST_IN_A_BATCH: usize = 100;
+/// How many looks find suspects that nobody runs before one is passed on. It doubles each time.
+const LOOKS_UNTIL_PASSING_ON: u32 = 2;
 
 struct Suspects<'a> {
     driver: &'a Arc<Driver>,
@@ -38,6 +40,8 @@ struct Suspects<'a> {
     /// How many in a row were put back to run alone. Once that is all of them, they do.
     awaiting_isolation: u32,
     patience: Duration,
+    /// The looks at which there were suspects that this worker could not run.
+    looks_standing_by: u32,
 }
 
 /// A slot that is taken before there is a message for it.
@@ -51,6 +55,7 @@ pub(super) async fn run_suspects(driver: Arc<Driver>) {
         fetcher: Fetcher::new(&driver, &driver.queue.topology.names.suspects),
         awaiting_isolation: 0,
         patience: FIRST_PATIENCE,
+        looks_standing_by: 0,
     };
     while (driver.stop.run_until_cancelled(polling.next()).await).is_some() {
         polling.note(&Box::pin(suspects.run_some()).await);
@@ -61,12 +66,21 @@ impl Suspects<'_> {
     async fn run_some(&mut self) -> Result<(), Error> {
         let driver = self.driver;
         while !driver.is_paused() && driver.queue.owns(SideQueue::Suspects) {
-            let depth = self.fetcher.counts().await?.ready;
+            let Counts {
+                ready: depth,
+                consumers,
+            } = self.fetcher.counts().await?;
+            if depth == 0 || consumers > 0 {
+                self.looks_standing_by = 0;
+            }
             if depth == 0 {
                 self.awaiting_isolation = 0;
                 break;
             }
             driver.queue.activity.note();
+            if self.stands_by().await? {
+                break;
+            }
             if self.awaiting_isolation >= depth {
                 // Only one, so that other work has a turn before the next.
                 return self.run_one_alone().await;
@@ -76,6 +90,41 @@ impl Suspects<'_> {
             }
         }
         Ok(())
+    }
+
+    /// A queue's single active consumer must be the only one to run anything, but knows what it is
+    /// only from a delivery. So if nobody runs the suspects, one is sent through the work queue.
+    async fn stands_by(&mut self) -> Result<bool, Error> {
+        let (driver, queue) = (self.driver, &self.driver.queue);
+        if let Some(has_turn) = driver
+            .engine
+            .read(|it| it.order.as_ref().map(Order::is_open))
+        {
+            return Ok(!has_turn);
+        }
+        if driver.is_known_to_be_active() || !queue.may_have_single_active_consumer() {
+            return Ok(false);
+        }
+        let work = match queue.counts(queue.name()).await {
+            Err(error) if error.kind() == ErrorKind::Permission => return Ok(false),
+            work => work?,
+        };
+        if work.consumers == 1 {
+            return Ok(false);
+        }
+        self.looks_standing_by += 1;
+        let looks = self.looks_standing_by;
+        let is_time =
+            looks >= LOOKS_UNTIL_PASSING_ON && (looks.is_power_of_two() || looks % 64 == 0);
+        // With nothing ahead of it, it should not have to wait in a queue that might drop it.
+        if is_time
+            && work.ready == 0
+            && work.consumers > 0
+            && let Some(got) = take_own(queue, &mut self.fetcher, SideQueue::Suspects).await?
+        {
+            got.into_task(Source::PassingOn).run().await?;
+        }
+        Ok(true)
     }
 
     /// Gives whether there was one.

@@ -23,7 +23,7 @@ use super::routes::ActiveRoute;
 use crate::engine::{Action, Company, Event, Fault, Job, Move, SLOW, Source};
 use crate::format::record::{Delivery, History, Received};
 use crate::handler::Message;
-use crate::model::{Error, Outcome};
+use crate::model::{Error, ErrorKind, Outcome};
 use crate::support::{lock, now};
 
 /// How long the barrier stands after a redelivery that came through the user's loop.
@@ -74,9 +74,11 @@ impl Task {
         let job = job.with_route(route.is_some());
         let route = route.unwrap_or(driver.routes.len() - 1);
         let retries = driver.routes[route].policy.retry_limit();
+        let message = Message::new(received, route, retries, driver.context.clone());
+        let keyed = driver.keyed(&message, job.source);
         let mut task = Self {
             driver: driver.clone(),
-            message: Message::new(received, route, retries, driver.context.clone()),
+            message,
             arrived: job.arrived,
             first_action: Action::Abandon,
             held: Mutex::new(Held {
@@ -88,7 +90,7 @@ impl Task {
             }),
             acker,
         };
-        task.first_action = task.handle(Event::Arrived);
+        task.first_action = task.handle(Event::Arrived(keyed));
         task
     }
 
@@ -99,6 +101,10 @@ impl Task {
 
     pub(super) fn route(&self) -> &ActiveRoute {
         self.driver.route_of(&self.message)
+    }
+
+    pub(super) fn source(&self) -> Source {
+        lock(&self.held).job.source
     }
 
     pub(super) fn company(&self) -> Company {
@@ -138,7 +144,14 @@ impl Task {
         };
         let outcome = match settled {
             Some(outcome) => outcome,
-            None => Box::pin(self.follow(self.handle(Event::Panicked), &mut attempted)).await,
+            None => {
+                if self.driver.ordering.is_some() {
+                    // Its key cannot go on until its channel has closed.
+                    let text = "a panic has left a message unsettled";
+                    self.driver.break_with(Error::new(ErrorKind::Service, text));
+                }
+                Box::pin(self.follow(self.handle(Event::Panicked), &mut attempted)).await
+            }
         };
         self.finish(outcome);
         if let Some(error) = attempted.broke {
@@ -161,6 +174,15 @@ impl Task {
                     attempted.fault = None;
                     self.wait_for_turn().await
                 }
+                Action::WaitToMove => Box::pin(self.wait_to_move()).await,
+                Action::Sleep(length) => {
+                    let slept = self.driver.queue.group.options.transport.sleep(length);
+                    match Box::pin(self.unless_stopped(slept)).await {
+                        Some(()) => self.handle(Event::Due),
+                        None => self.interrupted(),
+                    }
+                }
+                Action::Isolate => Box::pin(self.isolate()).await,
                 Action::Call => self.call_when_ready(attempted).await,
                 Action::AwaitHandler => self.attempt(attempted).await,
                 Action::CheckQueue => {
@@ -229,6 +251,28 @@ impl Task {
         }
     }
 
+    async fn wait_to_move(&self) -> Action {
+        let turn = poll_fn(|cx| match self.handle(Event::Polled(cx.waker())) {
+            Action::WaitToMove => Poll::Pending,
+            action => Poll::Ready(action),
+        });
+        tokio::select! {
+            biased;
+            () = self.acker.lost() => self.interrupted(),
+            action = turn => action,
+            () = self.driver.give_up.cancelled() => self.interrupted(),
+        }
+    }
+
+    async fn isolate(&self) -> Action {
+        let Some(end_when_idle) = self.unless_stopped(self.driver.isolate_in_order()).await else {
+            return self.interrupted();
+        };
+        let action = self.handle(Event::Isolated);
+        end_when_idle();
+        action
+    }
+
     pub(super) fn interrupted(&self) -> Action {
         self.handle(match self.acker.is_lost() {
             true => Event::ChannelLost,
@@ -270,6 +314,10 @@ impl Task {
         // A delivery that is done at once never starts this, and so needs no timer.
         let noting = async {
             Box::pin(sleep_until((self.arrived + SLOW).into())).await;
+            if self.source() == Source::Ordered {
+                // It is meant to be held for long, which says nothing of the work queue's timeout.
+                return std::future::pending().await;
+            }
             let through_a_loop =
                 self.driver.calls.is_some() && lock(&self.held).job.source == Source::WorkQueue;
             engine.update(|it| it.timeout.note_slow(message, self.arrived, through_a_loop));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use lapin::types::ShortString;
 
 use super::published::Recorder;
-use crate::format::record::copy::{Stamp, copy};
+use crate::format::record::copy::{Purpose, Stamp, copy};
 use crate::format::record::{Delivery, History, Received};
 use crate::format::topology::Names;
 use crate::handler::{Context, Message, Outgoing};
@@ -128,7 +128,7 @@ impl MessageBuilder {
                 failures: self.history.failures,
                 interruptions: 0,
                 first_failure: None,
-                parked: None,
+                purpose: Purpose::Plain,
             };
             delivery.properties = copy(&delivery.properties, stamp, usize::MAX).properties;
             delivery.exchange = short(&names.moves)?;

@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, Stream, StreamExt};
@@ -31,6 +31,11 @@ pub(crate) trait Transport: Send + Sync {
 
     /// The time of day, as it is written into headers.
     fn now(&self) -> SystemTime;
+
+    /// Waits until that time is this much later.
+    fn sleep(&self, length: Duration) -> BoxFuture<'_, ()> {
+        Box::pin(tokio::time::sleep(length))
+    }
 }
 
 /// What was learnt while connecting.

@@ -112,11 +112,28 @@ impl Feed {
             true => self.prepare().await?,
             false => queue.control.connection().await?,
         };
+        let ordering = self.service.driver().ordering.as_ref();
+        if let Some(ordering) = ordering.filter(|_| self.source == Source::WorkQueue) {
+            let stands_by = || {
+                self.standby.has_started(self.source);
+                self.show(Status::Standby);
+            };
+            let turn = ordering.our_turn(stands_by).await?;
+            let (name, connection) = (self.queue_name(), turn.connection.clone());
+            return Subscription::open(&self.service, self.source, name, &connection, Some(turn))
+                .await;
+        }
         // If the broker allows no further connection, the shared one has to do.
         if let Some(spare) = queue.group.spare_link().filter(|_| *is_in_trouble) {
             connection = spare.connection().await.unwrap_or(connection);
         }
-        let opened = Subscription::open(&self.service, self.source, self.queue_name(), &connection);
+        let opened = Subscription::open(
+            &self.service,
+            self.source,
+            self.queue_name(),
+            &connection,
+            None,
+        );
         opened.await.inspect_err(|error| {
             // Any other fault is the connection's, and the spare one may have run out of channels.
             *is_in_trouble = error.refusal().is_some() || connection.retired().is_cancelled();

@@ -5,7 +5,6 @@ mod feed;
 mod signals;
 mod standby;
 mod subscription;
-mod watchdog;
 
 use std::collections::HashSet;
 use std::fmt;

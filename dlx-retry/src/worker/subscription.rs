@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::DropGuard;
 
 use super::standby::Standby;
-use super::watchdog;
 use crate::engine::Source;
 use crate::format::record::Delivery;
 use crate::model::{Counts, Error, ErrorKind};
-use crate::service::{AckSink, Acker, ChannelScope, DeadLetter, Driver};
+use crate::service::{AckSink, Acker, ChannelScope, DeadLetter, Driver, OurTurn, watchdog};
 use crate::support::{now, step_aside};
 use crate::transport::{Channel, Connection, Consume, Deliveries, Request, Version};
 
@@ -30,8 +30,6 @@ const BROKERS_ACK_WINDOW: u16 = 32;
 const BROKERS_PATIENCE: Duration = Duration::from_millis(250);
 /// How long the end waits for a quorum queue to apply the last acks.
 const ACKS_PATIENCE: Duration = Duration::from_secs(10);
-/// How long each step of the end may still take once the grace has run out.
-const GOODBYE: Duration = Duration::from_secs(1);
 const FIRST_TO_CANCEL_ON_TIMEOUT: Version = Version([4, 3, 0]);
 
 /// Dropping it tells its deliveries that the channel is lost, and closes that.
@@ -51,6 +49,8 @@ pub(super) struct Subscription {
     scope: Arc<ChannelScope>,
     pub(super) channel: Channel,
     deliveries: Deliveries,
+    /// With `ordered_by`, the turn and this subscription end together.
+    turn: Option<DropGuard>,
 }
 
 impl Subscription {
@@ -59,13 +59,16 @@ impl Subscription {
         source: Source,
         queue: &str,
         connection: &Arc<Connection>,
+        turn: Option<OurTurn>,
     ) -> Result<Self, Error> {
+        let turn = turn.map(|turn| turn.ended.drop_guard());
         let (driver, managed) = (service.driver(), &service.driver().queue);
         // Handlers wait for the aside queue's redeliveries, so it is worth asking if there are any.
         let had_messages = source == Source::WorkQueue || managed.counts(queue).await?.ready > 0;
         // A pause holds only the message that it tries next. But a work queue that has an aside
         // queue keeps its prefetch, to set its backlog aside.
-        let narrows = source == Source::AsideQueue || !managed.has_aside_queue();
+        let narrows =
+            source == Source::AsideQueue || !(managed.has_aside_queue() || turn.is_some());
         let in_a_pause = narrows.then(|| driver.is_paused());
         let prefetch = if in_a_pause == Some(true) {
             1
@@ -100,6 +103,7 @@ impl Subscription {
             scope,
             channel,
             deliveries,
+            turn,
         })
     }
 
@@ -120,10 +124,13 @@ impl Subscription {
         let pause_changed = driver
             .engine
             .until(|it| in_a_pause == Some(!it.is_paused()));
+        let turn = self.turn.as_ref().map(|turn| turn.token().clone());
+        let turn_ended = async { turn.as_ref()?.cancelled().await.into() };
         let rounds = driver.queue.activity.rounds();
         let ended = tokio::select! {
             biased;
             () = driver.stop.cancelled() => Ok(()),
+            Some(()) = turn_ended => Err(Error::new(ErrorKind::Unreachable, "the turn has ended")),
             () = pause_changed => Ok(()),
             () = standby.until_active(false), if reads_aside_queue => Ok(()),
             never = started => never,
@@ -191,7 +198,12 @@ impl Subscription {
 
     async fn finish(mut self) {
         self.scope.stop.cancel();
-        let consumers_before = self.cancel().await;
+        // A delivery that crossed a cancel would be put back ahead of those that we leave unsettled.
+        let consumers_before = match self.turn {
+            Some(_) => None,
+            None => self.cancel().await,
+        };
+        self.sink.release();
         let (
             driver,
             Self {
@@ -199,6 +211,7 @@ impl Subscription {
                 scope,
                 channel,
                 queue,
+                turn,
                 ..
             },
         ) = (self.driver().clone(), self);
@@ -209,12 +222,19 @@ impl Subscription {
             () = sink.all_settled() => {}
             _ = connection.lost() => return,
         }
-        within_grace(&driver, connection, sink.all_written()).await;
+        driver.within_grace(connection, sink.all_written()).await;
+        if turn.is_some() {
+            driver
+                .within_grace(connection, driver.queue.acks_read())
+                .await;
+        }
         if let Some(before) = consumers_before {
             let applied = timeout(ACKS_PATIENCE, acks_applied(connection, &queue, before));
-            within_grace(&driver, connection, applied).await;
+            driver.within_grace(connection, applied).await;
         }
-        within_grace(&driver, connection, channel.request(Request::Close)).await;
+        driver
+            .within_grace(connection, channel.request(Request::Close))
+            .await;
     }
 
     /// Stops deliveries, and hands back those that haven't started. Gives the queue's count of
@@ -234,13 +254,12 @@ impl Subscription {
         }
         if self.channel.is_open() {
             let cancelled = self.channel.request(Request::Cancel(&self.deliveries.tag));
-            within_grace(self.driver(), connection, cancelled).await;
+            self.driver().within_grace(connection, cancelled).await;
         }
         // The broker sends them before its reply.
         while let Some(Some(Ok(delivery))) = self.deliveries.try_next() {
             self.dispatch(delivery);
         }
-        self.sink.release();
         consumers_before
     }
 
@@ -259,17 +278,6 @@ impl Subscription {
                 }
             }
         }
-    }
-}
-
-/// Awaits a step of winding down for as long as the grace lasts. A broker that is merely slow has
-/// yet to read our acks, and would deliver those messages again if we left without waiting.
-async fn within_grace(driver: &Driver, connection: &Connection, step: impl Future) {
-    tokio::select! {
-        biased;
-        _ = step => {}
-        _ = connection.lost() => {}
-        _ = async { tokio::join!(driver.give_up.cancelled(), sleep(GOODBYE)) } => {}
     }
 }
 

@@ -51,6 +51,13 @@ pub(crate) enum Destination {
     /// What stands in for that, if the work queue might drop messages.
     AsideQueue,
     Suspects,
+    /// The work queue, for a suspect. Whoever gets it is active, and moves it back to the others.
+    ActiveWorker,
+    /// The ordered queue. With no delay, it stays due when it was.
+    Ordered {
+        place: u64,
+        delay: Option<Duration>,
+    },
     ParkingLot(Reason),
 }
 
@@ -94,15 +101,10 @@ pub(crate) struct DeliveryFacts<'a> {
 }
 
 impl DeliveryFacts<'_> {
-    /// The move to make instead of running the handler, if any.
-    ///
-    /// `survived` says that this process saw the last interruption and survived it.
-    pub(crate) fn triage(&self, survived: bool) -> Option<Move> {
+    /// The move that its headers call for instead of running the handler, if any.
+    pub(crate) fn triage_headers(&self) -> Option<Move> {
         let History {
-            failures,
-            arrival,
-            redelivered,
-            ..
+            failures, arrival, ..
         } = *self.history;
         if self.history.unreadable {
             return Some(
@@ -130,7 +132,23 @@ impl DeliveryFacts<'_> {
             let holding = self.schedule.holding(failures, 0);
             return Some(self.unchanged(Destination::Holding(holding), IfStuck::Run));
         }
-        if !redelivered && !self.is_suspect {
+        None
+    }
+
+    /// The move to make instead of running the handler, if any.
+    ///
+    /// `survived` says that this process saw the last interruption and survived it.
+    pub(crate) fn triage(&self, survived: bool) -> Option<Move> {
+        if let Some(plan) = self.triage_headers() {
+            return Some(plan);
+        }
+        if self.history.is_passed_on && !self.is_suspect {
+            return Some(Move {
+                interruptions: self.history.noted_interruptions,
+                ..self.unchanged(Destination::Suspects, IfStuck::Wait)
+            });
+        }
+        if !self.history.redelivered && !self.is_suspect {
             return None;
         }
         let (counted, noted) = (self.interruptions(), self.history.noted_interruptions);
@@ -164,6 +182,19 @@ impl DeliveryFacts<'_> {
             // This queue may keep no count, or delete the message at its own limit. So we count.
             false => with_count(Destination::WorkQueue, interruptions, IfStuck::Run),
         })
+    }
+
+    /// The move for a suspect that this worker may not run. `triage` is what it would do otherwise.
+    pub(crate) fn pass_on(&self, triage: Option<Move>) -> Move {
+        let interruptions = match triage {
+            Some(plan) if plan.to != Destination::Suspects => return plan,
+            Some(plan) => plan.interruptions,
+            None => 0,
+        };
+        Move {
+            interruptions,
+            ..self.unchanged(Destination::ActiveWorker, IfStuck::Wait)
+        }
     }
 
     /// How often the message has been interrupted since its last move, by the broker's count.
@@ -211,7 +242,7 @@ impl DeliveryFacts<'_> {
                 let retry = self.schedule.holding_for(PARKING_RETRY);
                 retry.into_iter().chain(holdings.pop()).collect()
             }
-            Destination::ParkingLot(_) | Destination::Suspects => Vec::new(),
+            _ => Vec::new(),
         };
         candidates.into_iter().take(3).collect()
     }

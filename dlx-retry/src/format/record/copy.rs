@@ -25,7 +25,16 @@ pub(crate) struct Stamp<'a> {
     pub(crate) failures: u32,
     pub(crate) interruptions: u32,
     pub(crate) first_failure: Option<SystemTime>,
-    pub(crate) parked: Option<ParkedStamp<'a>>,
+    pub(crate) purpose: Purpose<'a>,
+}
+
+/// What a copy is for, where that adds headers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Purpose<'a> {
+    Plain,
+    Ordered { place: u64, due: Option<SystemTime> },
+    Suspect,
+    Parked(ParkedStamp<'a>),
 }
 
 /// What we add on a parked copy.
@@ -141,7 +150,16 @@ impl Stamp<'_> {
         if let Some(time) = self.first_failure {
             add(headers::FIRST_FAILURE, from_time(time));
         }
-        if let Some(parked) = self.parked {
+        if let Purpose::Ordered { place, due } = self.purpose {
+            let place = i64::try_from(place).unwrap_or(i64::MAX);
+            add(headers::PLACE, place.into());
+            due.into_iter()
+                .for_each(|due| add(headers::DUE, from_time(due)));
+        }
+        if let Purpose::Suspect = self.purpose {
+            add(headers::SUSPECT, true.into());
+        }
+        if let Purpose::Parked(parked) = self.purpose {
             add(headers::ID, from_text(format!("{:016x}", parked.id)));
             add(headers::REASON, from_text(parked.cause.reason.as_str()));
             add(headers::ERROR, from_text(parked.cause.error.as_str()));

@@ -47,6 +47,8 @@ pub(crate) struct History {
     pub(crate) acquired_count: u32,
     /// Interruptions that the last move wrote down.
     pub(crate) noted_interruptions: u32,
+    /// Whether it is a suspect, which a worker that may be standing by has passed on.
+    pub(crate) is_passed_on: bool,
     /// Whether it has headers that would be misread after a nack. A move rewrites them.
     pub(crate) needs_rewrite: bool,
     /// Whether part of it had to be replaced before lapin could parse it.
@@ -104,8 +106,8 @@ impl History {
     /// Reads a message in the parking lot. If the broker put it there, gives that death too.
     pub(crate) fn of_parked(names: &Names, envelope: Envelope<'_>) -> (Self, Option<Death>) {
         let by_broker = envelope.exchange == names.dead_letters;
-        let Some(death) = Death::find(envelope.properties, &names.work, None).filter(|_| by_broker)
-        else {
+        let find = |queue| Death::find(envelope.properties, queue, None).filter(|_| by_broker);
+        let Some(death) = find(&names.work).or_else(|| find(&names.ordered)) else {
             return (Self::read(names, envelope), None);
         };
         // As it stood in the work queue, so that forged headers are believed no more than there.
@@ -170,6 +172,8 @@ impl History {
             first_failure: headers::time(properties, headers::FIRST_FAILURE)
                 .or(nacks.as_ref().and_then(|death| death.time)),
             noted_interruptions: count(properties, headers::INTERRUPTIONS).unwrap_or(0),
+            is_passed_on: envelope.exchange == names.moves
+                && headers::get(properties, headers::SUSPECT).is_some(),
             needs_rewrite: unreadable,
             key_replaced,
             first_step_repeated,

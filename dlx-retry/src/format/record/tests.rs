@@ -6,7 +6,7 @@ use lapin::types::{AMQPValue, FieldTable};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::copy::{ParkedStamp, Stamp, copy, frame_size};
+use super::copy::{ParkedStamp, Purpose, Stamp, copy, frame_size};
 use super::*;
 use crate::format::headers;
 use crate::format::headers::from_text;
@@ -57,14 +57,16 @@ fn stamp(failures: u32, cause: Option<&Cause>) -> Stamp<'_> {
         failures,
         interruptions: 1,
         first_failure: Some(time),
-        parked: cause.map(|cause| ParkedStamp {
-            kind: cause.kind,
-            id: 0xabc,
-            cause,
-            time: time + Duration::from_millis(1500),
-            handler: "app::charge",
-            route: None,
-            host: "web-1",
+        purpose: cause.map_or(Purpose::Plain, |cause| {
+            Purpose::Parked(ParkedStamp {
+                kind: cause.kind,
+                id: 0xabc,
+                cause,
+                time: time + Duration::from_millis(1500),
+                handler: "app::charge",
+                route: None,
+                host: "web-1",
+            })
         }),
     }
 }

@@ -4,6 +4,7 @@ mod aside;
 mod check;
 mod definitions;
 mod names;
+mod ordered;
 mod parts;
 mod role;
 mod routing;
@@ -47,6 +48,7 @@ pub struct Topology {
     pub(crate) names: Names,
     pub(crate) schedule: Schedule,
     holdings: BTreeSet<Holding>,
+    pub(crate) is_ordered: bool,
     old_broker: bool,
     /// The side queues that are someone else's. The parking lot takes their place.
     foreign: BTreeSet<SideQueue>,
@@ -68,6 +70,7 @@ impl Topology {
             names,
             schedule,
             holdings,
+            is_ordered: false,
             old_broker: false,
             foreign: BTreeSet::new(),
         })
@@ -139,6 +142,9 @@ impl Topology {
         all.add(self.base());
         all.add(self.dead_letters());
         all.add(self.inlets());
+        if self.is_ordered {
+            all.add(self.sign_of_ordered_queue());
+        }
         if self.queue.existing {
             all.add(self.aside_queue());
             all.add(self.aside_exchange());
@@ -211,6 +217,9 @@ impl Topology {
         }
         let [wanted, _] = self.ways_for_suspects();
         base.bindings.push(wanted);
+        if self.is_ordered {
+            base.add(self.ordered_queue());
+        }
         if self.forwards() {
             base.queues.push(keeping(&names.forward, None));
         }

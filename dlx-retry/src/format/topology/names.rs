@@ -16,6 +16,9 @@ pub(crate) struct Names {
     pub(crate) suspects: String,
     pub(crate) forward: String,
     pub(crate) aside: String,
+    pub(crate) ordered: String,
+    /// The exchange that shows that there is an ordered queue.
+    pub(crate) ordered_sign: String,
     /// The exchange that the work queue dead-letters to.
     pub(crate) dead_letters: String,
     /// The exchange that points at the schedule in force.
@@ -50,6 +53,8 @@ impl Names {
             suspects: name("suspects"),
             forward: name("forward"),
             aside: name("wait.aside"),
+            ordered: name("wait.ordered"),
+            ordered_sign: name("return.ordered"),
             dead_letters: name("dlx"),
             pointer: name("retry"),
             returns: name("return"),

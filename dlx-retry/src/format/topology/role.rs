@@ -25,6 +25,9 @@ pub enum Role {
     /// Retries that are due, and whatever else a worker has put back, where the work queue is
     /// someone else's and might drop them.
     Aside,
+    /// With [`ordered_by`](crate::Consumer::ordered_by): the messages that wait for a retry, or
+    /// behind one. The active worker holds them all unacked.
+    Ordered,
     /// Messages that may have ended a process, and will each run alone.
     Suspects,
     /// Dead letters on their way to the exchange given to [`park_to`](crate::Queue::park_to).
@@ -47,6 +50,7 @@ impl Role {
                     Self::Step(step.parse().ok()?, delay(text)?)
                 }
                 ["", "wait", "aside"] => Self::Aside,
+                ["", "wait", "ordered"] => Self::Ordered,
                 ["", "wait", text] | ["", "wait", text, "aside"] => Self::Wait(delay(text)?),
                 ["", "suspects"] => Self::Suspects,
                 ["", "forward"] => Self::Forward,
@@ -71,6 +75,7 @@ impl fmt::Display for Role {
             Self::Work => "work queue",
             Self::Step(..) | Self::Wait(_) => "holding queue",
             Self::Aside => "aside queue",
+            Self::Ordered => "ordered queue",
             Self::Suspects => "suspects",
             Self::Forward => "forward",
             Self::ParkingLot => "parking lot",

@@ -94,22 +94,26 @@ impl ManagedQueue {
             false => setup.find(&parts).await,
         };
         provide(topology.aside_queue()).await?;
-        // Until it is bound, another worker's `adopt_earlier_aside_queue` may delete the exchange.
-        let mut tries = if self.group.options.declares {
-            BIND_TRIES
-        } else {
-            1
-        };
-        while let Err(error) = provide(topology.aside_exchange()).await {
-            tries -= 1;
-            if tries == 0 || error.kind() != ErrorKind::NotFound {
-                return Err(error);
-            }
+        match self.group.options.declares {
+            true => self.bind_in_a_race(&topology.aside_exchange()).await?,
+            false => provide(topology.aside_exchange()).await?,
         }
         let _ = self.aside.exists.set(());
         provide(topology.holdings(ReturnsTo::AsideQueue)).await?;
         self.aside.takes_retries.store(true, Ordering::Relaxed);
         Ok(())
+    }
+
+    /// Declares and binds an exchange that a worker with other settings deletes while it is unused.
+    pub(super) async fn bind_in_a_race(&self, parts: &Parts) -> Result<(), Error> {
+        let mut setup = Setup::new(self.declarer().await?, &self.topology);
+        for _ in 1..BIND_TRIES {
+            match setup.parts(parts).await {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                outcome => return outcome,
+            }
+        }
+        setup.parts(parts).await
     }
 
     /// A worker with other settings may have left messages there, as in a deploy that was rolled back.

@@ -3,6 +3,7 @@
 mod aside_queue;
 mod declarer;
 mod lease;
+mod ordered_queue;
 mod ownership;
 mod setup;
 
@@ -19,6 +20,7 @@ use tracing::{Instrument, info, warn};
 
 use self::aside_queue::AsideState;
 use self::declarer::Declarer;
+use self::ordered_queue::OrderedState;
 use self::ownership::Ownership;
 pub(crate) use self::ownership::Sign;
 use self::setup::{Findings, Memory, Setup};
@@ -66,6 +68,7 @@ pub(crate) struct ManagedQueue {
     repair_wanted: Notify,
     seen_old_broker: AtomicBool,
     aside: AsideState,
+    ordered: OrderedState,
 }
 
 #[derive(Default)]
@@ -123,6 +126,7 @@ impl ManagedQueue {
             repair_wanted: Notify::new(),
             seen_old_broker: AtomicBool::new(false),
             aside: AsideState::default(),
+            ordered: OrderedState::default(),
         })
     }
 
@@ -136,6 +140,15 @@ impl ManagedQueue {
             .as_ref()
             .map(|findings| findings.capabilities)
             .unwrap_or_default()
+    }
+
+    /// False if the work queue is known to deliver to all its consumers.
+    pub(super) fn may_have_single_active_consumer(&self) -> bool {
+        let (queue, state) = (&self.topology.queue, lock(&self.state));
+        let differs = state.findings.as_ref().is_none_or(|it| it.differs);
+        let asks_for_one =
+            (queue.arguments.iter()).any(|(name, _)| name == "x-single-active-consumer");
+        asks_for_one || differs || queue.existing || !self.group.options.declares
     }
 
     pub(crate) fn is_declared(&self) -> bool {
@@ -156,7 +169,8 @@ impl ManagedQueue {
         let names = &self.topology.names;
         match destination {
             Destination::Holding(holding) => names.holding(holding, self.returns_to()),
-            Destination::WorkQueue => names.work.clone(),
+            Destination::Ordered { .. } => names.ordered.clone(),
+            Destination::WorkQueue | Destination::ActiveWorker => names.work.clone(),
             Destination::AsideQueue => names.aside.clone(),
             Destination::Suspects => names.suspects.clone(),
             Destination::ParkingLot(_) => names.parked.clone(),
@@ -281,6 +295,7 @@ impl ManagedQueue {
         })?;
         setup.parts(&self.added_parts()).await?;
         self.set_up_aside_queue(setup, &findings).await?;
+        self.mind_ordered_queue(setup).await?;
         Ok(findings)
     }
 

@@ -84,7 +84,14 @@ async fn users_loop(
         consumer.settings.prefetch() as u16,
     );
     let link = Link::new(options.transport.clone(), String::new());
-    let mut service = consumer.into_service_with(options).await?;
+    // A standby waits here.
+    let made = life
+        .told_to_stop
+        .run_until_cancelled(consumer.into_service_with(options));
+    let Some(mut service) = made.await.transpose()? else {
+        return Ok(());
+    };
+    let subscribes_once = service.driver().ordering.is_some();
     // A process that is killed takes its tasks with it.
     let tokens = [&service.driver().draining, &service.driver().give_up];
     let _killed = tokens.map(|token| token.clone().drop_guard());
@@ -120,7 +127,9 @@ async fn users_loop(
             Ok::<(), Error>(())
         };
         match consumed.await {
-            Err(error) if error.is_transient() && !stop.is_cancelled() => sleep(RESTART).await,
+            Err(error) if error.is_transient() && !stop.is_cancelled() && !subscribes_once => {
+                sleep(RESTART).await
+            }
             ended => return ended,
         }
     }

@@ -12,6 +12,7 @@ mod hosts;
 mod network;
 mod promises;
 mod scenario;
+mod script;
 mod story;
 
 use std::panic::catch_unwind;

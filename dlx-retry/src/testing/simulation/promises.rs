@@ -1,9 +1,8 @@
 //! Checks a run against the five promises of `docs/guarantees.md`.
 
 use super::network::Fault;
-use super::scenario::{
-    CHOSEN_DELAY, DELAYS, NEIGHBOUR, PARKED, ROUTE, Scenario, Script, properties,
-};
+use super::scenario::{NEIGHBOUR, PARKED, ROUTE, Scenario, properties};
+use super::script::{CHOSEN_DELAY, Script};
 use super::story::{Entry, Story};
 use crate::format::headers::{self, as_count};
 use crate::format::record::{History, Received};
@@ -16,14 +15,41 @@ pub(super) fn check(scenario: &Scenario, story: &Story) -> Result<(), String> {
         return Err(format!("2. Retries end: messages are still in {name}"));
     }
     let had = |wanted: &dyn Fn(&Entry) -> bool| !story.times(wanted).is_empty();
-    // A pause holds its next try, and a fault can keep a move waiting.
-    let may_hold = scenario.has_outage() || had(&|entry| matches!(entry, Entry::Fault(_)));
+    // A pause holds its next try, order holds what waits, and a fault can keep a move waiting.
+    let may_hold = scenario.has_outage()
+        || scenario.keys.is_some()
+        || had(&|entry| matches!(entry, Entry::Fault(_)));
     if !may_hold && had(&|entry| *entry == Entry::HeldWhileWaiting) {
         return Err("5. The broker does the waiting: a delivery was held instead".into());
     }
     for number in 0..scenario.scripts.len() {
         let checked = check_message(scenario, story, number);
         checked.map_err(|broken| format!("{broken}: message {number}"))?;
+    }
+    scenario
+        .keys
+        .map_or(Ok(()), |keys| check_order(scenario, story, keys))
+}
+
+/// No message begins until the one before it with its key has succeeded, or had its last attempt.
+fn check_order(scenario: &Scenario, story: &Story, keys: usize) -> Result<(), String> {
+    let first =
+        |wanted: &dyn Fn(&Entry) -> bool| story.entries.iter().position(|(_, it)| wanted(it));
+    for later in keys..scenario.scripts.len() {
+        let earlier = later - keys;
+        let is_parked = !story.copies(PARKED, earlier).is_empty();
+        let last_attempt = match scenario.scripts[earlier] {
+            Script::Permanent | Script::Abort => 1,
+            _ => scenario.retries + 1,
+        };
+        let ended = first(&|entry| {
+            *entry == Entry::Done(earlier)
+                || (is_parked && *entry == Entry::Began(earlier, last_attempt))
+        });
+        let began = first(&|entry| matches!(entry, Entry::Began(it, _) if *it == later));
+        if ended.is_none() || began < ended {
+            return Err(format!("Order by key: message {later} overtook {earlier}"));
+        }
     }
     Ok(())
 }
@@ -86,11 +112,12 @@ fn check_message(scenario: &Scenario, story: &Story, number: usize) -> Result<()
         "4. The message stays the publisher's",
     )?;
 
+    let delays = scenario.delays(number);
     for attempt in 1..last {
         let delay = match script {
             Script::FailWithChosenDelay(_) if !was_delayed => CHOSEN_DELAY,
-            Script::FailWithChosenDelay(_) => DELAYS[0],
-            _ => DELAYS[(attempt as usize).min(DELAYS.len()) - 1],
+            Script::FailWithChosenDelay(_) => delays[0],
+            _ => delays[(attempt as usize).min(delays.len()) - 1],
         };
         let [began, again] = [attempt, attempt + 1].map(|n| times(Entry::Began(number, n)));
         if let Some(again) = again.first() {
@@ -106,7 +133,13 @@ fn check_message(scenario: &Scenario, story: &Story, number: usize) -> Result<()
             done + parked.len() == 1,
             "Without faults there are no duplicates",
         )?;
-        let as_scripted = calls.len() == attempts as usize || scenario.has_outage();
+        let is_split = scenario.batch.is_some();
+        let as_scripted = calls.len() == attempts as usize || scenario.has_outage() || is_split;
+        let is_charged = !times(Entry::Began(number, attempts + 1)).is_empty();
+        ensure(
+            !is_charged || scenario.has_outage(),
+            "3. Nobody else is affected: it lost a retry",
+        )?;
         ensure(as_scripted, "Without faults no attempt is repeated")?;
     }
     Ok(())

@@ -10,11 +10,12 @@ use lapin::types::FieldTable;
 use tokio::time::{sleep, timeout};
 
 use super::hosts::Host;
-use super::network::{Fault, Life, Network};
+use super::network::{Life, Network};
+use super::script::{Batching, Player, Script, number_of};
 use super::story::{Entry, Story};
 use crate::format::headers::from_text;
 use crate::format::topology::{Binding, ExchangePart, QueuePart};
-use crate::handler::{Failure, Inner, Message};
+use crate::handler::{Inner, Router};
 use crate::model::{Backoff, Exchange, Policy, Queue};
 use crate::service::Consumer;
 use crate::transport::memory::MemoryBroker;
@@ -25,27 +26,13 @@ pub(super) const PARKED: &str = "q.parked";
 /// Someone else's queue, which is bound like ours.
 pub(super) const NEIGHBOUR: &str = "neighbour";
 pub(super) const ROUTE: (&str, &str) = ("events", "order.paid");
-pub(super) const DELAYS: [Duration; 2] = [ms(200), ms(600)];
-pub(super) const CHOSEN_DELAY: Duration = ms(400);
-const OUTAGE: Duration = ms(2500);
+/// With a router, the messages with odd numbers have the second.
+const DELAYS: [[Duration; 2]; 2] = [[ms(200), ms(600)], [ms(350), ms(600)]];
 /// Far more than any run needs, so one that reaches it would never end.
 const DEADLINE: Duration = Duration::from_secs(600);
 
 pub(super) const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Script {
-    /// It fails this many attempts, and then succeeds.
-    Fail(u32),
-    FailWithChosenDelay(u32),
-    Panic,
-    Hang,
-    Permanent,
-    Discard,
-    Abort,
-    FailInTheOutage,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +55,10 @@ pub(super) struct Scenario {
     jitter: bool,
     pub(super) scripts: Vec<Script>,
     faults: u32,
+    has_router: bool,
+    /// A message's key is its number modulo this.
+    pub(super) keys: Option<usize>,
+    pub(super) batch: Option<Batching>,
 }
 
 impl Scenario {
@@ -116,7 +107,17 @@ impl Scenario {
             jitter: rng.u8(..10) == 0,
             scripts,
             faults: rng.u32(..=3),
+            has_router: rng.u8(..5) == 0,
+            keys: (rng.u8(..3) == 0).then(|| rng.usize(1..=2)),
+            batch: (rng.u8(..4) == 0).then(|| Batching {
+                size: rng.usize(1..=concurrency),
+                names_failures: rng.bool(),
+            }),
         }
+    }
+
+    pub(super) fn delays(&self, number: usize) -> [Duration; 2] {
+        DELAYS[number % 2 * usize::from(self.has_router)]
     }
 
     pub(super) fn has_outage(&self) -> bool {
@@ -192,26 +193,30 @@ impl Scenario {
             Kind::Classic => Queue::new(WORK).classic(),
             Kind::AdoptedQuorum | Kind::AdoptedClassic => Queue::existing(WORK),
         };
-        let policy = Policy::default()
-            .backoff(Backoff::new(DELAYS))
-            .retries(self.retries);
-        let policy = policy
-            .timeout(ms(300))
-            .jitter(if self.jitter { 0.1 } else { 0.0 });
-        let shared = (life.clone(), self.scripts.clone(), running.clone());
-        let handler = move |message: Message| {
-            let (life, scripts, running) = shared.clone();
-            async move {
-                running.fetch_add(1, SeqCst);
-                let _running = Running(running);
-                follow(&scripts, &message, &life).await
-            }
+        let queue = queue.bind(Exchange::direct(ROUTE.0), ROUTE.1);
+        let route = |number| {
+            let policy = Policy::default()
+                .backoff(Backoff::new(self.delays(number)))
+                .retries(self.retries)
+                .timeout(ms(300))
+                .jitter(if self.jitter { 0.1 } else { 0.0 });
+            let player = Player {
+                life: life.clone(),
+                scripts: self.scripts.clone(),
+                running: running.clone(),
+            };
+            // So that a router has one route of each kind.
+            player.into_route(policy, self.batch.filter(|_| number == 0))
         };
-        let consumer = Consumer::new(
-            queue.bind(Exchange::direct(ROUTE.0), ROUTE.1),
-            policy,
-            handler,
-        );
+        let mut consumer = match self.has_router {
+            true => (Router::by_type().route("0", route(0)))
+                .fallback(route(1))
+                .on(queue),
+            false => route(0).on(queue),
+        };
+        if let Some(keys) = self.keys {
+            consumer = consumer.ordered_by(move |message| number_of(message) % keys);
+        }
         let consumer = consumer
             .concurrency(self.concurrency)
             .prefetch(self.prefetch);
@@ -232,66 +237,12 @@ pub(super) fn someone_elses_queue(name: &str, kind: &str, delivery_limit: i32) -
     QueuePart { name, arguments }
 }
 
-struct Running(Arc<AtomicUsize>);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, SeqCst);
-    }
-}
-
 pub(super) fn properties(number: usize) -> BasicProperties {
     let mut headers = FieldTable::default();
     headers.insert("tenant".into(), from_text("a"));
     let properties = BasicProperties::default().with_headers(headers);
+    let properties = properties.with_type((number % 2).to_string().into());
     properties.with_message_id(format!("id {number}").into())
-}
-
-async fn follow(scripts: &[Script], message: &Message, life: &Life) -> Result<(), Failure> {
-    let number: usize = str::from_utf8(message.body()).unwrap().parse().unwrap();
-    let (journal, attempt) = (&life.network.journal, message.attempt().number());
-    // A process that has been killed does nothing more.
-    let note = async |entry| match life.killed.is_cancelled() {
-        true => std::future::pending().await,
-        false => journal.note(entry),
-    };
-    note(Entry::Began(number, attempt)).await;
-    let route = (message.exchange(), message.routing_key());
-    if route != ROUTE || *message.properties() != properties(number) {
-        note(Entry::Altered(number)).await;
-    }
-    life.step().await;
-    sleep(life.network.up_to(20)).await;
-    let failure = match scripts[number] {
-        Script::Fail(failures) if attempt <= failures => Failure::retry("declined"),
-        Script::FailWithChosenDelay(failures) if attempt <= failures => {
-            Failure::retry_after(CHOSEN_DELAY, "later")
-        }
-        Script::FailInTheOutage if journal.elapsed() < OUTAGE => Failure::retry("down"),
-        Script::Panic | Script::Hang => Failure::retry("not returned"),
-        Script::Permanent => Failure::permanent("never"),
-        Script::Abort => {
-            if !life.killed.is_cancelled() {
-                life.kill(Fault::Abort);
-            }
-            return std::future::pending().await;
-        }
-        script => {
-            note(Entry::Done(number)).await;
-            return if script == Script::Discard {
-                Err(Failure::discard("spam"))
-            } else {
-                Ok(())
-            };
-        }
-    };
-    note(Entry::Failed(number, attempt)).await;
-    match scripts[number] {
-        // Unlike `panic!`, this prints nothing.
-        Script::Panic => std::panic::resume_unwind(Box::new("a bug")),
-        Script::Hang => std::future::pending().await,
-        _ => Err(failure),
-    }
 }
 
 async fn until_nothing_is_left(network: &Network, running: &AtomicUsize) {

@@ -2,7 +2,7 @@
 
 use std::future::ready;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -60,6 +60,15 @@ impl Transport for MemoryBroker {
 
     fn now(&self) -> SystemTime {
         self.change(|broker| broker.now)
+    }
+
+    fn sleep(&self, length: Duration) -> BoxFuture<'_, ()> {
+        let left = self.change(|broker| {
+            let skipped = length * u32::from(broker.skips_waits);
+            broker.skipped += skipped;
+            length - skipped
+        });
+        Box::pin(tokio::time::sleep(left))
     }
 }
 

@@ -49,6 +49,7 @@ impl MemoryBroker {
 
     /// Lets messages expire for ever, with no waiting: its clock jumps to each expiry.
     pub(crate) async fn expire_at_once(&self) -> ! {
+        self.change(|broker| broker.skips_waits = true);
         loop {
             let wait = self.next_expiry().await;
             self.change(|broker| broker.skipped += wait);

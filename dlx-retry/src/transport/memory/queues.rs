@@ -23,6 +23,7 @@ pub(super) struct Broker {
     pub(super) now: SystemTime,
     /// How far its clock has jumped ahead.
     pub(super) skipped: Duration,
+    pub(super) skips_waits: bool,
     pub(super) has_new_expiry: bool,
     exchanges: Exchanges,
     queues: BTreeMap<String, Queue>,
@@ -78,6 +79,7 @@ impl Broker {
             version,
             now,
             skipped: Duration::ZERO,
+            skips_waits: false,
             has_new_expiry: false,
             exchanges: Exchanges::default(),
             queues: BTreeMap::new(),

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
+use super::activity::Rounds;
 use crate::model::{Error, ErrorKind};
-use crate::service::Rounds;
 use crate::transport::Connection;
 
 /// How often the broker is asked whether it still knows of any consumer.
@@ -16,7 +16,7 @@ const INTERVAL: Duration = Duration::from_secs(4);
 const MISSES: u32 = 4;
 
 /// Resolves if the node has lost our consumer. Each delivery sets `delivered`.
-pub(super) async fn forgotten(
+pub(crate) async fn forgotten(
     connection: &Connection,
     queue: &str,
     delivered: &AtomicBool,

@@ -1,0 +1,195 @@
+//! The unfinished messages of one key, in their order.
+
+use std::collections::VecDeque;
+use std::task::Waker;
+use std::time::Instant;
+
+use super::{Standing, Stored, Ticket};
+use crate::engine::scheduler::Place;
+
+#[derive(Default)]
+pub(super) struct Line {
+    /// By place. A fault can double a message, so two may have the same.
+    entries: VecDeque<Entry>,
+    /// The owner of the entry that has been started.
+    running: Option<u64>,
+    pub(super) stored: Stored,
+    /// Whether the log has said that this key is held back.
+    pub(super) is_reported: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Entry {
+    pub(super) place: u64,
+    pub(super) owner: u64,
+    pub(super) bytes: usize,
+    pub(super) presence: Presence,
+    /// Whether the ordered queue has it.
+    pub(super) is_stored: bool,
+    pub(super) is_delayed: bool,
+    /// Whether another process held it when that ended.
+    pub(super) was_interrupted: bool,
+    /// Whether, besides, that process may have been running it.
+    pub(super) is_suspect: bool,
+    /// Kept for its copy, which is to run as soon as it arrives.
+    pub(super) slot: Option<Place>,
+    pub(super) waker: Option<Waker>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Presence {
+    /// A task has the delivery.
+    #[default]
+    Delivered,
+    /// A copy is being published, and the entry keeps the place for it.
+    Copying,
+    Copied {
+        at: Instant,
+    },
+    /// It stays unsettled until its channel closes.
+    Left,
+}
+
+impl Entry {
+    fn awaits_copy(&self) -> bool {
+        matches!(self.presence, Presence::Copying | Presence::Copied { .. })
+    }
+}
+
+impl Line {
+    pub(super) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub(super) fn is_delayed(&self) -> bool {
+        self.entries.front().is_some_and(|first| first.is_delayed)
+    }
+
+    pub(super) fn entry(&mut self, ticket: Ticket) -> Option<&mut Entry> {
+        let index = self.index(ticket)?;
+        Some(&mut self.entries[index])
+    }
+
+    /// Gives the slot that was kept for it, if one was.
+    pub(super) fn insert(&mut self, mut entry: Entry) -> Option<Place> {
+        let (place, is_a_copy) = (entry.place, entry.is_stored);
+        let awaited = (self.at(place)).find(|at| is_a_copy && self.entries[*at].awaits_copy());
+        let index = awaited.unwrap_or(self.at(place).end);
+        let original = awaited.and_then(|index| self.remove_at(index));
+        if let Some(original) = &original {
+            entry.was_interrupted |= original.was_interrupted;
+            entry.is_suspect = original.is_suspect;
+        }
+        self.entries.insert(index, entry);
+        if std::mem::take(&mut self.entries[index].is_stored) {
+            self.store(index);
+        }
+        original?.slot
+    }
+
+    pub(super) fn remove(&mut self, ticket: Ticket) -> Option<Place> {
+        self.remove_at(self.index(ticket)?)?.slot
+    }
+
+    /// Also gives whether it is stored.
+    pub(super) fn standing(&self, ticket: Ticket) -> Option<(Standing, bool)> {
+        let index = self.index(ticket)?;
+        let (entry, before) = (&self.entries[index], index.checked_sub(1));
+        // The one before it was moved by this same rule, so there is no need to look further.
+        let in_the_way = (before.map(|index| &self.entries[index]))
+            .filter(|before| !before.is_stored && !entry.is_stored);
+        let standing = Standing {
+            may_start: index == 0 && self.running.is_none(),
+            may_move: in_the_way.is_none(),
+            must_stay: in_the_way.is_some_and(|before| before.presence == Presence::Left),
+            is_behind: index > 0,
+            is_behind_a_delay: index > 0 && self.is_delayed(),
+            is_suspect: entry.is_suspect,
+        };
+        Some((standing, entry.is_stored))
+    }
+
+    pub(super) fn start(&mut self, ticket: Ticket) {
+        self.running = Some(ticket.owner);
+        if let Some(entry) = self.entry(ticket) {
+            (entry.was_interrupted, entry.is_suspect) = (false, false);
+        }
+    }
+
+    /// Gives `false` if a copy has taken over the entry.
+    pub(super) fn set_presence(&mut self, ticket: Ticket, presence: Presence) -> bool {
+        self.running.take_if(|owner| *owner == ticket.owner);
+        let Some(index) = self.index(ticket) else {
+            return false;
+        };
+        self.entries[index].presence = presence;
+        if matches!(presence, Presence::Copied { .. }) && !self.entries[index].is_stored {
+            self.store(index);
+        }
+        true
+    }
+
+    /// Only the first of a line can have been running, and only if it was due.
+    pub(super) fn suspect_the_first(&mut self) {
+        if let Some(first) = self.entries.front_mut() {
+            first.is_suspect = first.was_interrupted && !first.is_delayed;
+        }
+    }
+
+    /// Removes the entries that no task will end. Gives the slots that they kept.
+    pub(super) fn forget_the_absent(&mut self) -> Vec<Place> {
+        let mut slots = Vec::new();
+        for index in (0..self.entries.len()).rev() {
+            let entry = &self.entries[index];
+            if entry.is_stored && !matches!(entry.presence, Presence::Delivered | Presence::Copying)
+            {
+                slots.extend(self.remove_at(index).and_then(|entry| entry.slot));
+            }
+        }
+        slots
+    }
+
+    /// When each copy that is still expected was confirmed.
+    pub(super) fn confirms(&self) -> impl Iterator<Item = Instant> {
+        self.entries
+            .iter()
+            .filter_map(|entry| match entry.presence {
+                Presence::Copied { at } => Some(at),
+                _ => None,
+            })
+    }
+
+    /// For the first, which may be able to start, and the one that would be moved next.
+    pub(super) fn take_wakers(&mut self) -> impl Iterator<Item = Waker> + use<> {
+        let is_out_of_the_way = |it: &Entry| it.is_stored || it.presence == Presence::Left;
+        let next_to_move = self.entries.iter().rposition(is_out_of_the_way);
+        let indices = [Some(0), next_to_move.map(|index| index + 1)];
+        let wakers = indices.map(|index| self.entries.get_mut(index?)?.waker.take());
+        wakers.into_iter().flatten()
+    }
+
+    fn at(&self, place: u64) -> std::ops::Range<usize> {
+        let start = self.entries.partition_point(|it| it.place < place);
+        start..self.entries.partition_point(|it| it.place <= place)
+    }
+
+    fn index(&self, ticket: Ticket) -> Option<usize> {
+        (self.at(ticket.place)).find(|index| self.entries[*index].owner == ticket.owner)
+    }
+
+    fn store(&mut self, index: usize) {
+        self.entries[index].is_stored = true;
+        self.stored.messages += 1;
+        self.stored.bytes += self.entries[index].bytes;
+    }
+
+    fn remove_at(&mut self, index: usize) -> Option<Entry> {
+        let entry = self.entries.remove(index)?;
+        self.running.take_if(|owner| *owner == entry.owner);
+        if entry.is_stored {
+            self.stored.messages -= 1;
+            self.stored.bytes -= entry.bytes;
+        }
+        Some(entry)
+    }
+}

@@ -1,0 +1,169 @@
+//! The I/O of `ordered_by`: one worker at a time has the turn, and reads the ordered queue.
+
+mod earlier;
+mod hold;
+mod take;
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use dlx_retry_syntax::limits::MAX_DELAY;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+pub(super) use self::earlier::empty_earlier_ordered_queue;
+use self::take::Taker;
+use super::driver::Driver;
+use super::log_once::LogOnce;
+use super::suspects::FIRST_PATIENCE;
+use crate::engine::{Engine, Keyed, Source};
+use crate::format::headers;
+use crate::handler::Message;
+use crate::model::{Error, ErrorKind};
+use crate::transport::{Connection, pause_after};
+
+/// Gives the hash of a message's key.
+pub(super) type KeyOf = Arc<dyn Fn(&Message) -> u64 + Send + Sync>;
+
+/// What an ordered consumer has beyond an ordinary one.
+pub(crate) struct Ordering {
+    key_of: KeyOf,
+    turn: watch::Sender<Turn>,
+    /// Held while a suspect runs alone, and for as long again, which leaves other work half the time.
+    isolating: Arc<tokio::sync::Mutex<()>>,
+}
+
+#[derive(Clone)]
+enum Turn {
+    Unknown,
+    SomeoneElses,
+    Ours(OurTurn),
+    Refused(Error),
+}
+
+/// While it lasts, no other worker consumes either queue, and this one holds all of the ordered queue.
+#[derive(Clone)]
+pub(crate) struct OurTurn {
+    /// A subscription to the work queue on this connection cannot outlive the turn unnoticed.
+    pub(crate) connection: Arc<Connection>,
+    /// Either side may end it.
+    pub(crate) ended: CancellationToken,
+}
+
+pub(super) fn hashing<K: Hash>(key: impl Fn(&Message) -> K + Send + Sync + 'static) -> KeyOf {
+    Arc::new(move |message| BuildHasherDefault::<DefaultHasher>::default().hash_one(key(message)))
+}
+
+impl Ordering {
+    pub(super) fn new(key_of: KeyOf) -> Self {
+        Self {
+            key_of,
+            turn: watch::Sender::new(Turn::Unknown),
+            isolating: Arc::default(),
+        }
+    }
+
+    /// Waits for the turn, and calls `stands_by` if that is because someone else has it.
+    pub(crate) async fn our_turn(&self, stands_by: impl Fn()) -> Result<OurTurn, Error> {
+        let mut turns = self.turn.subscribe();
+        loop {
+            let turn = turns.borrow_and_update().clone();
+            match turn {
+                Turn::Ours(turn) if !turn.ended.is_cancelled() => return Ok(turn),
+                Turn::Refused(error) => return Err(error),
+                Turn::SomeoneElses => stands_by(),
+                Turn::Ours(_) | Turn::Unknown => {}
+            }
+            let _ = turns.changed().await;
+        }
+    }
+}
+
+impl Driver {
+    /// `None` unless the message is to keep its key's order.
+    pub(super) fn keyed(&self, message: &Message, source: Source) -> Option<Keyed> {
+        let keeps_order = matches!(source, Source::WorkQueue | Source::Ordered);
+        let ordering = self.ordering.as_ref().filter(|_| keeps_order)?;
+        let stored = (source == Source::Ordered).then(|| &message.received().delivery.properties);
+        let place = stored.and_then(|it| headers::as_integer(headers::get(it, headers::PLACE)?));
+        let due = stored.and_then(|it| headers::time(it, headers::DUE));
+        let now = || self.queue.group.options.transport.now();
+        let wait = due.and_then(|due| due.duration_since(now()).ok());
+        Some(Keyed {
+            key: catch_unwind(AssertUnwindSafe(|| (ordering.key_of)(message))).ok(),
+            place: place.and_then(|place| place.try_into().ok()),
+            // Jitter can double the longest delay.
+            wait: wait.unwrap_or_default().min(MAX_DELAY * 2),
+            moves_on_stop: self.calls.is_some(),
+        })
+    }
+
+    /// Waits until no handler in the process is running, and gives the function that starts the
+    /// clock: they stay held back until this consumer is idle again.
+    pub(super) async fn isolate_in_order(self: &Arc<Self>) -> impl FnOnce() + use<> {
+        let ordering = self.ordering.as_ref().expect("the consumer is ordered");
+        let one_at_a_time = ordering.isolating.clone().lock_owned().await;
+        let (process, mut patience) = (&self.queue.group.options.process, FIRST_PATIENCE);
+        let guard = loop {
+            if let Some(guard) = process.isolate(patience).await {
+                break guard;
+            }
+            // One long handler must not hold back its consumer for as long as it runs.
+            sleep(patience).await;
+            patience *= 2;
+        };
+        let (driver, began) = (self.clone(), Instant::now());
+        move || {
+            driver.clone().spawn(async move {
+                let is_idle = |engine: &Engine| engine.scheduler.is_idle();
+                driver.engine.until(is_idle).await;
+                drop(guard);
+                let pause = sleep(began.elapsed().min(Duration::from_secs(1)));
+                driver.stop.run_until_cancelled(pause).await;
+                drop(one_at_a_time);
+            });
+        }
+    }
+}
+
+/// Takes the turn whenever it is free, until the service stops.
+pub(super) async fn keep_turn(driver: Arc<Driver>) {
+    let Some(ordering) = &driver.ordering else {
+        return;
+    };
+    let log = LogOnce::new(driver.queue.name(), "the ordered queue can be read again");
+    let (mut taker, mut failures) = (Taker::new(&driver, &ordering.turn), 0);
+    while let Some(taken) = driver
+        .stop
+        .run_until_cancelled(Box::pin(taker.take()))
+        .await
+    {
+        let held = match taken {
+            Ok(taken) => {
+                failures = failures.min(2);
+                Box::pin(hold::hold(&driver, taken, &ordering.turn, &log)).await
+            }
+            Err(error) if error.is_transient() => Err(error),
+            Err(error) => {
+                ordering.turn.send_replace(Turn::Refused(error.clone()));
+                Err(error)
+            }
+        };
+        if let Err(error) = held {
+            if error.kind() == ErrorKind::NotFound {
+                driver.queue.request_repair();
+            }
+            // Whoever consumes the work queue reports an unreachable broker.
+            if !error.is_transient() {
+                log.report("cannot read the ordered queue", &error);
+            }
+            driver.queue.control.renew_after(&error).await;
+            let pause = sleep(pause_after(failures));
+            driver.stop.run_until_cancelled(pause).await;
+            failures += 1;
+        }
+    }
+}
