@@ -14,8 +14,8 @@ use tokio::process::{Child, ChildStdout, Command};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::RetryPath;
 use crate::ledger::SharedLedger;
+use crate::{RetryPath, Shape};
 
 const SCHEDULES: [&str; 4] = ["100ms,300ms,1s", "200ms,2s", "50ms,500ms,1500ms", "700ms"];
 /// The library's default grace, and time to close.
@@ -53,6 +53,7 @@ impl Fleet {
     pub(crate) async fn start(
         ports: &[u16],
         path: RetryPath,
+        shape: Shape,
         ledger: &SharedLedger,
         logs: &Path,
     ) -> Self {
@@ -68,6 +69,7 @@ impl Fleet {
             let keeper = Keeper {
                 index,
                 path,
+                shape,
                 urls: proxies.iter().map(Proxy::url).collect(),
                 log: logs.join(format!("worker{index}.log")),
                 ledger: ledger.clone(),
@@ -91,6 +93,7 @@ impl Fleet {
 struct Keeper {
     index: usize,
     path: RetryPath,
+    shape: Shape,
     urls: Vec<String>,
     log: PathBuf,
     ledger: SharedLedger,
@@ -124,6 +127,7 @@ impl Keeper {
         Command::new(std::env::current_exe()?)
             .args(["worker", "--backoff", schedule])
             .args((self.path == RetryPath::Move).then_some("--existing"))
+            .args(self.shape.arguments())
             .args(&self.urls)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

@@ -54,9 +54,34 @@ struct Options {
     /// How retries reach the holding queues
     #[arg(long, value_enum, default_value_t = RetryPath::Nack)]
     path: RetryPath,
+    #[command(flatten)]
+    shape: Shape,
     /// Keep the logs in this directory [default: a temporary one, kept if the run fails]
     #[arg(long)]
     logs: Option<PathBuf>,
+}
+
+/// How the workers consume.
+#[derive(Args, Clone, Copy, Debug, Default)]
+struct Shape {
+    /// Keep order by key, with this many keys
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    keys: Option<u32>,
+    /// Handle batches of this size
+    #[arg(long)]
+    batch: Option<usize>,
+}
+
+impl Shape {
+    /// Three messages in a row have the same key, so that one often has to wait for another.
+    fn key_of(self, number: u32) -> Option<u32> {
+        Some(number / 3 % self.keys?)
+    }
+
+    fn arguments(self) -> impl Iterator<Item = String> {
+        let keys = self.keys.map(|keys| format!("--keys={keys}"));
+        (keys.into_iter()).chain(self.batch.map(|size| format!("--batch={size}")))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -12,7 +12,7 @@ use crate::faults::Injector;
 use crate::fleet::Fleet;
 use crate::ledger::SharedLedger;
 use crate::publisher::Publisher;
-use crate::{Options, QUEUE, RetryPath, plan, settle, wait};
+use crate::{Options, QUEUE, RetryPath, Shape, plan, settle, wait};
 
 /// Prints the report, and returns whether the run passed.
 pub(crate) async fn run(options: &Options) -> Result<bool> {
@@ -44,7 +44,7 @@ pub(crate) async fn run(options: &Options) -> Result<bool> {
         "seed {seed}, {messages} messages, {faults} faults, {path:?} path, {NODES} nodes of RabbitMQ {}",
         cluster.version()
     );
-    let ledger = SharedLedger::default();
+    let ledger = SharedLedger::new(options.shape);
     let result = exercise(options, &mut cluster, &ledger, &logs).await;
     cluster.save_logs(&logs)?;
 
@@ -71,8 +71,8 @@ async fn exercise(
             .declare_plain_quorum(QUEUE)
             .await?;
     }
-    let fleet = Fleet::start(&ports, options.path, ledger, logs).await;
-    all_consuming(ports[0]).await?;
+    let fleet = Fleet::start(&ports, options.path, options.shape, ledger, logs).await;
+    all_consuming(ports[0], options.shape).await?;
 
     let mut rng = fastrand::Rng::with_seed(options.seed);
     let plan = plan::draw(options.faults, &mut rng);
@@ -93,15 +93,17 @@ async fn exercise(
     println!("all is mended; waiting for the workers to finish");
     settle::await_outcomes(ports[0], ledger).await?;
     // Otherwise one worker that has gone idle would hide behind the other two.
-    if let Err(error) = all_consuming(ports[0]).await {
+    if let Err(error) = all_consuming(ports[0], options.shape).await {
         ledger.lock().complain(error.to_string());
     }
     println!("workers were restarted {} times", fleet.retire().await?);
     settle::sweep(cluster, ledger).await
 }
 
-async fn all_consuming(port: u16) -> Result<()> {
+async fn all_consuming(port: u16, shape: Shape) -> Result<()> {
+    // With order, the others stand by.
+    let wanted = if shape.keys.is_some() { 1 } else { NODES };
     let check =
-        || async { Ok(Client::connect(port).await?.consumers(QUEUE).await? as usize >= NODES) };
+        || async { Ok(Client::connect(port).await?.consumers(QUEUE).await? as usize >= wanted) };
     wait::until("every worker is consuming", check).await
 }

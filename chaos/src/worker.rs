@@ -1,15 +1,15 @@
 //! A worker process: the library with its default settings, and a handler that follows tickets.
 
 use std::io::{Read, Write};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
-use dlx_retry::{Consumer, Json, Message, Policy, Queue, Reason, Worker};
+use dlx_retry::{Batch, Consumer, Json, Message, Policy, Queue, Reason, Worker};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::ledger::Entry;
 use crate::ticket::{Script, Ticket};
-use crate::{QUEUE, RETRIES};
+use crate::{QUEUE, RETRIES, Shape};
 
 #[derive(clap::Args)]
 pub(crate) struct Settings {
@@ -17,6 +17,8 @@ pub(crate) struct Settings {
     existing: bool,
     #[arg(long)]
     backoff: String,
+    #[command(flatten)]
+    shape: Shape,
     urls: Vec<String>,
 }
 
@@ -48,35 +50,76 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     let policy = Policy::default()
         .backoff(settings.backoff.parse()?)
         .retries(RETRIES);
-    Worker::new(settings.urls)
-        .consume(Consumer::new(queue, policy, handle))
-        .run()
-        .await?;
+    let shape = settings.shape;
+    let mut consumer = match shape.batch {
+        Some(size) => {
+            let policy = policy.batch(size).linger(Duration::from_millis(20));
+            Consumer::new(queue, policy, handle_batch).concurrency(16)
+        }
+        None => Consumer::new(queue, policy, handle),
+    };
+    if shape.keys.is_some() {
+        consumer = consumer.ordered_by(move |message| shape.key_of(ticket(message).number));
+    }
+    Ok(Worker::new(settings.urls).consume(consumer).run().await?)
+}
+
+fn ticket(message: &Message) -> Ticket {
+    let Json(ticket) = message.extract().expect("only tickets are sent");
+    ticket
+}
+
+async fn handle(message: Message) -> Result<()> {
+    begin(std::slice::from_ref(&message)).await;
+    follow(&message)?;
+    report_success(&message);
     Ok(())
 }
 
-async fn handle(Json(ticket): Json<Ticket>, message: Message) -> Result<()> {
-    let (number, attempt) = (ticket.number, message.attempt().number());
-    let nacked = message
-        .deaths()
-        .iter()
-        .any(|death| death.reason == Reason::Rejected);
-    report(&Entry::Began {
-        number,
-        attempt,
-        nacked,
-    });
-    // Some work, for faults to interrupt.
-    tokio::time::sleep(Duration::from_millis(u64::from(number % 8))).await;
-    match ticket.script {
-        Script::SucceedAfter(failures) if attempt > failures => {
-            report(&Entry::Succeeded { number });
-            Ok(())
+/// Every other batch says which items failed. The rest fail whole, as a transaction does.
+async fn handle_batch(batch: Batch<Message>) -> Result<()> {
+    begin(&batch).await;
+    let names_failures = ticket(&batch[0]).number.is_multiple_of(2);
+    let mut succeeded = Vec::new();
+    for (index, message) in batch.iter().enumerate() {
+        match follow(message) {
+            Ok(()) => succeeded.push(message),
+            Err(error) if names_failures => batch.fail(index, error),
+            Err(error) => return Err(error),
         }
+    }
+    succeeded.into_iter().for_each(report_success);
+    Ok(())
+}
+
+async fn begin(messages: &[Message]) {
+    for message in messages {
+        report(&Entry::Began {
+            number: ticket(message).number,
+            attempt: message.attempt().number(),
+            nacked: (message.deaths().iter()).any(|death| death.reason == Reason::Rejected),
+        });
+    }
+    // Some work, for faults to interrupt.
+    let millis = ticket(&messages[0]).number % 8;
+    tokio::time::sleep(Duration::from_millis(millis.into())).await;
+}
+
+fn follow(message: &Message) -> Result<()> {
+    let Ticket { number, script } = ticket(message);
+    match script {
+        Script::SucceedAfter(failures) if message.attempt().number() > failures => Ok(()),
         Script::SucceedAfter(_) | Script::Fail => bail!("message {number} fails"),
         Script::Panic => panic!("message {number} panics"),
         Script::Abort => std::process::abort(),
     }
+}
+
+fn report_success(message: &Message) {
+    report(&Entry::Succeeded {
+        number: ticket(message).number,
+        at: SystemTime::now(),
+    });
 }
 
 /// One short write to a pipe is atomic, and is the ledger's even if we are killed straight after.

@@ -73,10 +73,20 @@ impl Stage {
 
     /// Publishes straight to a queue.
     pub async fn publish(&self, queue: &str, body: impl AsRef<[u8]>) -> anyhow::Result<()> {
+        self.publish_to("", queue, body).await
+    }
+
+    /// Publishes to an exchange.
+    pub async fn publish_to(
+        &self,
+        exchange: &str,
+        routing_key: &str,
+        body: impl AsRef<[u8]>,
+    ) -> anyhow::Result<()> {
         let properties = BasicProperties::default().with_delivery_mode(2);
         let sent = self.channel.basic_publish(
-            "".into(),
-            queue.into(),
+            exchange.into(),
+            routing_key.into(),
             Default::default(),
             body.as_ref(),
             properties,

@@ -4,14 +4,15 @@ mod report;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::RETRIES;
 use crate::ticket::{Script, Ticket};
+use crate::{RETRIES, Shape};
 
 const ATTEMPTS: u32 = RETRIES + 1;
 /// Faults repeat attempts, but a message that is run more often than this is going round for ever.
@@ -27,11 +28,14 @@ pub(crate) enum Entry {
     },
     Succeeded {
         number: u32,
+        /// The workers' pipes are not read in step, so the order of their lines says nothing.
+        at: SystemTime,
     },
 }
 
 #[derive(Default)]
 pub(crate) struct Ledger {
+    shape: Shape,
     accounts: Vec<Account>,
     calls: u64,
     nacked_calls: u64,
@@ -48,16 +52,26 @@ struct Account {
     calls: u32,
     attempts: BTreeSet<u32>,
     successes: u32,
+    first_success: Option<SystemTime>,
+    /// How many calls would show that it goes round for ever.
+    most_calls: u32,
     /// The reason on each parked copy.
     parked: Vec<String>,
     /// It was still in a queue when the run ended.
     left_over: bool,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct SharedLedger(Arc<Mutex<Ledger>>);
 
 impl SharedLedger {
+    pub(crate) fn new(shape: Shape) -> Self {
+        Self(Arc::new(Mutex::new(Ledger {
+            shape,
+            ..Ledger::default()
+        })))
+    }
+
     pub(crate) fn lock(&self) -> MutexGuard<'_, Ledger> {
         self.0.lock().expect("the ledger doesn't panic")
     }
@@ -74,6 +88,9 @@ impl Ledger {
             calls: 0,
             attempts: BTreeSet::new(),
             successes: 0,
+            first_success: None,
+            // Each attempt of a batch is a call for each time that it is halved.
+            most_calls: MOST_CALLS * (1 + self.shape.batch.map_or(0, usize::ilog2)),
             parked: Vec::new(),
             left_over: false,
         });
@@ -98,19 +115,20 @@ impl Ledger {
                 nacked,
             } => {
                 self.calls += 1;
-                let script = self
-                    .accounts
-                    .get(number as usize)
-                    .map(|account| account.script);
-                self.closed +=
-                    u32::from(script.is_some_and(|script| script.last_attempt() == attempt));
+                let closes = |it: &Account| {
+                    it.script.last_attempt() == attempt && !it.attempts.contains(&attempt)
+                };
+                self.closed += u32::from(self.accounts.get(number as usize).is_some_and(closes));
                 self.nacked_calls += u64::from(nacked);
                 self.update(number, |account| {
                     account.calls += 1;
                     account.attempts.insert(attempt);
                 });
             }
-            Entry::Succeeded { number } => self.update(number, |account| account.successes += 1),
+            Entry::Succeeded { number, at } => self.update(number, |account| {
+                account.successes += 1;
+                account.first_success = Some(account.first_success.unwrap_or(at).min(at));
+            }),
         }
     }
 
@@ -132,7 +150,7 @@ impl Ledger {
         self.calls + self.parked_copies
     }
 
-    /// Roughly how many messages the handlers are done with, for pacing: a repeat counts again.
+    /// Roughly how many messages the handlers are done with, for pacing.
     pub(crate) fn closed(&self) -> u32 {
         self.closed
     }
@@ -143,6 +161,21 @@ impl Ledger {
             .iter()
             .filter(|account| account.is_open())
             .count()
+    }
+
+    /// For each key whose first successes are out of order: a message that was overtaken, and by
+    /// which. One with no confirm may have reached the queue late, so it is left out.
+    fn overtaken(&self) -> BTreeMap<u32, (u32, u32)> {
+        let (mut latest, mut overtaken) = (BTreeMap::new(), BTreeMap::new());
+        for (number, account) in (0..).zip(&self.accounts).filter(|(_, it)| it.confirmed) {
+            if let Some((key, at)) = self.shape.key_of(number).zip(account.first_success)
+                && let Some((earlier, earlier_at)) = latest.insert(key, (number, at))
+                && at < earlier_at
+            {
+                overtaken.insert(key, (earlier, number));
+            }
+        }
+        overtaken
     }
 
     pub(crate) fn has_endless(&self) -> bool {
@@ -165,7 +198,7 @@ impl Account {
     }
 
     fn is_endless(&self) -> bool {
-        self.calls > MOST_CALLS || self.attempts.last() > Some(&ATTEMPTS)
+        self.calls > self.most_calls || self.attempts.last() > Some(&ATTEMPTS)
     }
 
     fn is_good(&self) -> bool {

@@ -22,6 +22,7 @@ pub(crate) struct Report {
     pub(super) good_parked: u64,
     pub(super) endless: u64,
     pub(super) mistreated: u64,
+    pub(super) keys_out_of_order: u64,
 
     pub(super) repeated_attempts: u64,
     pub(super) extra_successes: u64,
@@ -35,6 +36,10 @@ impl Ledger {
     pub(crate) fn report(&self, path: RetryPath, faults: u32) -> Report {
         let sum = |of: fn(&Account) -> u32| self.accounts.iter().map(of).map(u64::from).sum();
         let mut failures = self.complaints.clone();
+        let overtaken = self.overtaken();
+        let describe =
+            |(earlier, later): &_| format!("out of order: message {later} overtook {earlier}");
+        failures.extend(overtaken.values().take(EXAMPLES).map(describe));
         let mut failing = |what: &str, is: fn(&Account) -> bool| {
             let found = || {
                 self.accounts
@@ -58,7 +63,12 @@ impl Ledger {
             good_parked: failing("good, but parked", |a| a.is_good() && !a.parked.is_empty()),
             endless: failing("retried without end", Account::is_endless),
             mistreated: failing("wrong attempts or reason", Account::is_mistreated),
-            repeated_attempts: sum(Account::repeated_attempts),
+            keys_out_of_order: overtaken.len() as u64,
+            // A batch that fails is called again by design.
+            repeated_attempts: match self.shape.batch {
+                Some(_) => 0,
+                None => sum(Account::repeated_attempts),
+            },
             extra_successes: sum(|a| a.successes.saturating_sub(1)),
             extra_parked: sum(|a| a.parked.len().saturating_sub(1) as u32),
             failures,
@@ -68,7 +78,7 @@ impl Ledger {
         {
             report.failures.push("duplicates without a fault".into());
         }
-        if (self.nacked_calls > 0) != (path == RetryPath::Nack) {
+        if (self.nacked_calls > 0) != (path == RetryPath::Nack && self.shape.keys.is_none()) {
             report
                 .failures
                 .push(format!("the retries did not take the {path:?} path"));
@@ -97,6 +107,7 @@ impl fmt::Display for Report {
             ("good messages parked", self.good_parked),
             ("retried without end", self.endless),
             ("wrong attempts or reason", self.mistreated),
+            ("keys out of order", self.keys_out_of_order),
             ("duplicate attempts", self.repeated_attempts),
             ("duplicate successes", self.extra_successes),
             ("duplicate parked copies", self.extra_parked),

@@ -19,7 +19,10 @@ fn after(script: Script, attempts: impl IntoIterator<Item = u32>) -> Ledger {
 
 impl Ledger {
     fn succeeded(mut self) -> Self {
-        self.record(Entry::Succeeded { number: 0 });
+        self.record(Entry::Succeeded {
+            number: 0,
+            at: SystemTime::UNIX_EPOCH,
+        });
         self
     }
 
@@ -171,4 +174,24 @@ fn a_message_that_was_never_sent_fails_the_run() {
     let mut ledger = Ledger::default();
     ledger.parked(7, "crash".into());
     assert!(!ledger.judged().passed());
+}
+
+#[test]
+fn only_first_successes_of_one_key_have_to_be_in_order() {
+    // Messages 0 to 2 have one key, and message 3 another.
+    let keys_out_of_order = |successes: &[u32]| {
+        let mut ledger = Ledger::default();
+        ledger.shape.keys = Some(2);
+        for _ in 0..4 {
+            ledger.issue(|_| Script::SucceedAfter(0));
+        }
+        ledger.confirm(0..4);
+        for (second, &number) in (0..).zip(successes) {
+            let at = SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(second);
+            ledger.record(Entry::Succeeded { number, at });
+        }
+        ledger.judged().keys_out_of_order
+    };
+    assert_eq!(keys_out_of_order(&[3, 0, 1, 0, 2, 1]), 0);
+    assert_eq!(keys_out_of_order(&[0, 2, 1, 2, 3]), 1);
 }

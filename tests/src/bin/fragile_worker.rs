@@ -1,6 +1,7 @@
 //! A worker that tests run as a process: `fragile_worker URL QUEUE quorum|classic|existing JOURNAL`.
 //! The kind `layer` is `existing` in a lapin loop. The kinds `two-queues`, `two-workers` and
-//! `two-services` also consume `QUEUE-other`.
+//! `two-services` also consume `QUEUE-other`. The kind `ordered` is `existing` with `ordered_by` on a
+//! body's last character, and `batch` is `quorum` with batches.
 //!
 //! It aborts on a body that starts with `abort`, and at once on `now`, takes a second for `job`, never finishes `slow`,
 //! and writes what it does to the journal.
@@ -9,7 +10,7 @@ use std::fs::OpenOptions;
 use std::io::Write;
 use std::time::Duration;
 
-use dlx_retry::{Cancellation, DeadLetterLayer, Message, Queue, State, Worker, dead_letter};
+use dlx_retry::{Batch, Cancellation, DeadLetterLayer, Message, Queue, State, Worker, dead_letter};
 use dlx_retry_tests::hosts::start_loop;
 use dlx_retry_tests::scene::Running;
 use tower::{Layer, service_fn};
@@ -40,6 +41,16 @@ async fn handle(
         std::process::abort();
     }
     Ok(journal.write_all(format!("handled {body}\n").as_bytes())?)
+}
+
+#[dead_letter(batch = 100, backoff = "50ms")]
+async fn insert(rows: Batch<String>, State(journal): State<String>) -> anyhow::Result<()> {
+    let mut journal = OpenOptions::new().create(true).append(true).open(journal)?;
+    if rows.iter().any(|row| row.starts_with("abort")) {
+        std::process::abort();
+    }
+    let lines = String::from_iter(rows.iter().map(|row| format!("handled {row}\n")));
+    Ok(journal.write_all(lines.as_bytes())?)
 }
 
 #[tokio::main]
@@ -77,9 +88,14 @@ async fn main() -> anyhow::Result<()> {
     }
     let queue = match kind.as_str() {
         "classic" => Queue::new(queue).classic(),
-        "existing" => Queue::existing(queue),
+        "existing" | "ordered" => Queue::existing(queue),
         _ => Queue::new(queue),
     };
-    let consumer = handle::on(queue).state(journal.clone()).concurrency(32);
+    let consumer = match kind.as_str() {
+        "batch" => insert::on(queue),
+        "ordered" => handle::on(queue).ordered_by(|message| message.body().last().copied()),
+        _ => handle::on(queue).concurrency(32),
+    };
+    let consumer = consumer.state(journal.clone());
     Ok(Worker::new(url).consume(consumer).run().await?)
 }

@@ -8,8 +8,16 @@ use crate::fleet::Fleet;
 use crate::prelude::*;
 
 async fn only_the_culprit_is_parked(kind: &'static str, workers: usize) {
-    let scene = Scene::new().await;
-    let fleet = Fleet::new(&scene, kind).await;
+    park_the_culprit(&Scene::new().await, kind, workers).await;
+}
+
+/// Gives the bodies that were published, and the journal.
+async fn park_the_culprit(
+    scene: &Scene,
+    kind: &'static str,
+    workers: usize,
+) -> (Vec<String>, Vec<String>) {
+    let fleet = Fleet::new(scene, kind).await;
     let mut good = scene.publish_many("before", 40).await;
     scene.publish("abort").await;
     good.extend(scene.publish_many("after", 160).await);
@@ -36,6 +44,39 @@ async fn only_the_culprit_is_parked(kind: &'static str, workers: usize) {
     while scene.depth(&scene.name("parked")).await > 0 {
         assert_eq!(scene.parked().await.data, b"abort");
     }
+    (good, fleet.journal())
+}
+
+#[tokio::test]
+async fn with_order_on_someone_elses_queue_which_no_crash_disturbs() {
+    let limit = [("x-delivery-limit", 2.into())];
+    for (kind, arguments) in [("quorum", &limit[..]), ("classic", &[])] {
+        let scene = Scene::new().await;
+        let _ = scene.adopted(kind, arguments.iter().cloned()).await;
+        let (good, journal) = park_the_culprit(&scene, "ordered", 3).await;
+        let first_success = |body| {
+            journal
+                .iter()
+                .position(|it| *it == format!("handled {body}"))
+        };
+        for key in '0'..='9' {
+            let of_key = good.iter().filter(|body| body.ends_with(key));
+            assert!(of_key.map(first_success).is_sorted(), "{kind}: key {key}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn with_batches() {
+    only_the_culprit_is_parked("batch", 1).await;
+}
+
+#[tokio::test]
+async fn with_a_single_active_consumer_among_three_workers() {
+    let scene = Scene::new().await;
+    let single = [("x-single-active-consumer", true.into())];
+    let _ = scene.adopted("quorum", single).await;
+    park_the_culprit(&scene, "existing", 3).await;
 }
 
 #[tokio::test]

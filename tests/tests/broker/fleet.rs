@@ -16,7 +16,9 @@ pub(crate) struct Fleet<'a> {
 impl<'a> Fleet<'a> {
     pub(crate) async fn new(scene: &'a Scene, kind: &'static str) -> Self {
         let queue = match kind {
-            "quorum" | "two-queues" | "two-workers" | "two-services" => Queue::new(&scene.queue),
+            "quorum" | "batch" | "two-queues" | "two-workers" | "two-services" => {
+                Queue::new(&scene.queue)
+            }
             "classic" => Queue::new(&scene.queue).classic(),
             _ if scene.inspect(&scene.queue).await.is_some() => Queue::existing(&scene.queue),
             _ => scene.adopted("quorum", []).await,

@@ -26,6 +26,7 @@ macro_rules! on_both_hosts_with_threads {
 
 mod access;
 mod alarms;
+mod batches;
 mod bindings;
 mod connections;
 mod counting;
@@ -43,17 +44,20 @@ mod leases;
 mod moving;
 mod names;
 mod observability;
+mod order;
 mod other_servers;
 mod outages;
 mod publishing;
 mod rejected;
 mod repair;
 mod returning;
+mod router;
 mod routing_policies;
 mod sharing;
 mod shutdown;
 mod slow_broker;
 mod stalls;
+mod subscribing;
 mod timeouts;
 mod tls;
 mod tokens;

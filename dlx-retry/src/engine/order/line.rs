@@ -23,6 +23,9 @@ pub(super) struct Entry {
     pub(super) place: u64,
     pub(super) owner: u64,
     pub(super) bytes: usize,
+    /// The failures and marks in its headers, or in those of the copy that it waits for. They tell
+    /// that copy from a double's.
+    pub(super) counts: (u32, u32),
     pub(super) presence: Presence,
     /// Whether the ordered queue has it.
     pub(super) is_stored: bool,
@@ -72,8 +75,9 @@ impl Line {
 
     /// Gives the slot that was kept for it, if one was.
     pub(super) fn insert(&mut self, mut entry: Entry) -> Option<Place> {
-        let (place, is_a_copy) = (entry.place, entry.is_stored);
-        let awaited = (self.at(place)).find(|at| is_a_copy && self.entries[*at].awaits_copy());
+        let place = entry.place;
+        let is_for = |it: &Entry| entry.is_stored && it.awaits_copy() && it.counts == entry.counts;
+        let awaited = (self.at(place)).find(|at| is_for(&self.entries[*at]));
         let index = awaited.unwrap_or(self.at(place).end);
         let original = awaited.and_then(|index| self.remove_at(index));
         if let Some(original) = &original {

@@ -71,6 +71,7 @@ impl Step<'_> {
         let survived = history.redelivered && self.saw_the_interruption();
         let entry = Entry {
             bytes: self.message.delivery.body.len(),
+            counts: (history.failures, self.marks()),
             is_stored,
             is_delayed: !keyed.wait.is_zero(),
             was_interrupted: is_stored && history.redelivered && !survived,
@@ -181,13 +182,18 @@ impl Step<'_> {
 
     /// Sends the move to the ordered queue, unless it parks the message.
     pub(in crate::engine) fn keep_its_place(&mut self, plan: Move) -> Move {
-        let Ticket { place, .. } = self.it().ticket;
+        let ticket @ Ticket { key, place, .. } = self.it().ticket;
         let delay = match plan.to {
             Destination::ParkingLot(_) => return plan,
             Destination::Holding(holding) => Some(holding.delay),
             _ => None,
         };
-        self.set_presence(Presence::Copying);
+        self.order().change(key, |line| {
+            line.set_presence(ticket, Presence::Copying);
+            if let Some(entry) = line.entry(ticket) {
+                entry.counts = (plan.failures, plan.interruptions);
+            }
+        });
         Move {
             to: Destination::Ordered { place, delay },
             if_stuck: match plan.if_stuck {

@@ -85,8 +85,14 @@ impl Player {
         for (index, message) in batch.iter().enumerate() {
             let failure = self.follow(message).await;
             let is_own = names_failures || batch.len() == 1;
-            let is_done = failure.as_ref().is_none_or(|it| it.is_discard() && is_own);
-            done.extend(is_done.then(|| number_of(message)));
+            match &failure {
+                None => done.push(number_of(message)),
+                // This holds whatever becomes of the rest of the call.
+                Some(it) if it.is_discard() && is_own => {
+                    self.note(Entry::Done(number_of(message))).await
+                }
+                Some(_) => {}
+            }
             match failure {
                 Some(failure) if names_failures => batch.fail(index, failure),
                 Some(failure) if is_own => result = Err(failure),

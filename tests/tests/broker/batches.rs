@@ -1,0 +1,196 @@
+//! Many messages in one call.
+
+use std::sync::Mutex;
+
+use crate::prelude::*;
+
+/// Each call's bodies with their attempts, and whether it succeeded.
+#[derive(Clone, Default)]
+struct Sink(Arc<Mutex<Vec<(Vec<(String, u32)>, bool)>>>);
+
+impl Sink {
+    /// A call fails whole if `fails` gives an error for one of its bodies.
+    fn consumer(
+        &self,
+        queue: impl Into<Queue>,
+        policy: Policy,
+        fails: impl Fn(&str) -> Option<Failure> + Send + Sync + 'static,
+    ) -> Consumer {
+        let calls = self.0.clone();
+        Consumer::new(queue, policy, move |batch: Batch<Message>| {
+            let items = Vec::from_iter(batch.iter().map(|it| (body(it), it.attempt().number())));
+            let failure = items.iter().find_map(|(body, _)| fails(body));
+            calls.lock().unwrap().push((items, failure.is_none()));
+            std::future::ready(failure.map_or(Ok(()), Err))
+        })
+    }
+
+    fn sizes(&self) -> Vec<usize> {
+        self.0
+            .lock()
+            .unwrap()
+            .iter()
+            .map(|(items, _)| items.len())
+            .collect()
+    }
+
+    fn stored(&self) -> Vec<(String, u32)> {
+        let calls = self.0.lock().unwrap();
+        let succeeded = calls.iter().filter(|(_, succeeded)| *succeeded);
+        succeeded.flat_map(|(items, _)| items.clone()).collect()
+    }
+
+    async fn store(&self, count: usize) {
+        until_true(&format!("{count} items"), || self.stored().len() >= count).await;
+    }
+}
+
+/// Only a full batch starts by itself within a test.
+fn only_when_full(policy: Policy, size: usize) -> Policy {
+    policy.batch(size).linger(Duration::from_secs(300))
+}
+
+#[apply(on_both_hosts)]
+async fn one_bad_item_among_100_costs_15_calls_and_its_neighbours_nothing(host: Host) {
+    let (scene, sink) = (Scene::new().await, Sink::default());
+    let fails = |body: &str| (body == "row 57").then(|| Failure::permanent("a bad row"));
+    let consumer = sink.consumer(&scene.queue, only_when_full(quick(), 100), fails);
+    let running = scene.start_in(host, consumer).await;
+    scene.publish_many("row", 100).await;
+
+    let parked = scene.parked().await;
+    assert_eq!(
+        (&parked.data[..], note(&parked, "attempts").as_str()),
+        (&b"row 57"[..], "1")
+    );
+    sink.store(99).await;
+    scene.finish(running).await;
+    assert!(
+        sink.sizes()[0] == 100 && sink.sizes().len() <= 15,
+        "{:?}",
+        sink.sizes()
+    );
+    assert_eq!(Vec::from_iter(sink.stored().iter().map(|it| it.1)), [1; 99]);
+}
+
+#[apply(on_both_hosts)]
+async fn an_outage_costs_20_calls_a_batch_and_the_last_attempt_is_alone(host: Host) {
+    let (scene, sink) = (Scene::new().await, Sink::default());
+    let policy = only_when_full(policy("200ms"), 100);
+    let consumer = sink.consumer(&scene.queue, policy, |_| Some(Failure::retry("down")));
+    let running = scene.start_in(host, consumer).await;
+    let bodies = scene.publish_many("row", 100).await;
+    scene.reach_depth(&scene.name("parked"), 100).await;
+    running.stop().await;
+
+    let calls = sink.0.lock().unwrap();
+    assert_eq!(
+        calls.iter().filter(|(items, _)| items[0].1 == 1).count(),
+        20
+    );
+    for body in bodies {
+        let alone = vec![(body, 2)];
+        assert!(calls.iter().any(|(items, _)| *items == alone), "{alone:?}");
+    }
+}
+
+#[apply(on_both_hosts)]
+async fn no_item_is_dropped_or_parked_for_an_error_that_it_shared(host: Host) {
+    let (scene, sink) = (Scene::new().await, Sink::default());
+    // So many are bad that the search gives up before it has called the good one alone.
+    let fails = |body: &str| (body != "row 61").then(|| Failure::discard("spam"));
+    let consumer = sink.consumer(&scene.queue, only_when_full(quick(), 100), fails);
+    let running = scene.start_in(host, consumer).await;
+    scene.publish_many("row", 100).await;
+    sink.store(1).await;
+    until_true("99 discards", || scene.logs("discarded").len() == 99).await;
+    scene.finish(running).await;
+    assert_eq!(sink.stored(), [("row 61".into(), 1)]);
+}
+
+#[apply(on_both_hosts)]
+async fn items_that_do_not_decode_or_are_named_fail_in_one_call(host: Host) {
+    let (scene, calls) = (Scene::new().await, Arc::new(Mutex::new(Vec::new())));
+    let seen = calls.clone();
+    let handler = move |numbers: Batch<Json<i32>>| {
+        seen.lock()
+            .unwrap()
+            .push(Vec::from_iter(numbers.iter().map(|it| it.0)));
+        if let Some(index) = numbers.iter().position(|it| it.is_negative()) {
+            numbers.fail(index, Failure::permanent("negative"));
+        }
+        async { anyhow::Ok(()) }
+    };
+    let consumer = Consumer::new(&scene.queue, only_when_full(quick(), 4), handler);
+    let running = scene.start_in(host, consumer).await;
+    for body in ["x", "1", "-2", "3"] {
+        scene.publish(body).await;
+    }
+    let parked = [scene.parked().await, scene.parked().await];
+    let parked = parked.map(|it| (note(&it, "reason"), String::from_utf8(it.data).unwrap()));
+    let wanted = [("permanent", "-2"), ("undecodable", "x")];
+    assert_eq!(
+        sorted(parked.into()),
+        wanted.map(|(a, b)| (a.into(), b.into()))
+    );
+    scene.finish(running).await;
+    assert_eq!(*calls.lock().unwrap(), [[1, -2, 3]]);
+}
+
+#[apply(on_both_hosts)]
+async fn a_shutdown_flushes(host: Host) {
+    let (scene, sink) = (Scene::new().await, Sink::default());
+    let arrived = Arc::new(AtomicUsize::new(0));
+    let counted = arrived.clone();
+    let consumer = sink.consumer(&scene.queue, only_when_full(quick(), 100), |_| None);
+    // Each has a key of its own, and the function shows that it has arrived.
+    let consumer = consumer.ordered_by(move |message| {
+        counted.fetch_add(1, SeqCst);
+        body(message)
+    });
+    let running = scene.start_in(host, consumer).await;
+    scene.publish_many("row", 7).await;
+    until_true("the deliveries", || arrived.load(SeqCst) == 7).await;
+    scene.finish(running).await;
+    assert_eq!(sink.sizes(), [7]);
+}
+
+#[apply(on_both_hosts)]
+async fn after_two_kills_the_suspects_are_still_one_batch(host: Host) {
+    let (scene, sink) = (Scene::new().await, Sink::default());
+    let consumer = || sink.consumer(&scene.queue, only_when_full(quick(), 100), |_| None);
+    scene.start(consumer()).await.stop().await;
+    scene.publish_many("row", 100).await;
+    for _ in 0..2 {
+        scene.interrupt(&scene.queue, 100).await;
+        scene.reach_depth(&scene.queue, 100).await;
+    }
+    let running = scene.start_in(host, consumer()).await;
+    sink.store(100).await;
+    scene.finish(running).await;
+    assert_eq!(scene.logs("interrupted twice").len(), 100);
+    // The first look may come while some are still being moved.
+    assert!(sink.sizes().len() <= 3, "{:?}", sink.sizes());
+}
+
+#[tokio::test]
+async fn a_layer_that_answers_for_the_first_message_acks_no_other() {
+    let (scene, sink) = (Scene::new().await, Sink::default());
+    let skip_seen = tower::layer::layer_fn(|inner: HandlerService| {
+        tower::service_fn(move |message: Message| {
+            let inner = inner.clone();
+            async move {
+                match body(&message).as_str() {
+                    "row 0" => Ok(()),
+                    _ => tower::ServiceExt::oneshot(inner, message).await,
+                }
+            }
+        })
+    });
+    let consumer = sink.consumer(&scene.queue, only_when_full(quick(), 10), |_| None);
+    let running = scene.start(consumer.layer(skip_seen)).await;
+    scene.publish_many("row", 10).await;
+    sink.store(9).await;
+    scene.finish(running).await;
+    assert_eq!(sink.sizes(), [9]);
+}
