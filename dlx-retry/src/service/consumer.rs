@@ -310,7 +310,7 @@ where
     /// the broker cannot be reached or refuses the queue.
     ///
     /// With [`ordered_by`](Self::ordered_by) it returns only once the queue has no other consumer,
-    /// so a standby waits here. Subscribe once for each service: if your channel is lost, drain the
+    /// so a standby waits here. Subscribe at once, and only once: if your channel is lost, drain the
     /// service and make another. With a [`Batch`](crate::Batch), don't await each call before the
     /// next, or every batch has one item.
     ///

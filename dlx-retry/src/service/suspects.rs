@@ -64,7 +64,7 @@ pub(super) async fn run_suspects(driver: Arc<Driver>) {
 
 impl Suspects<'_> {
     async fn run_some(&mut self) -> Result<(), Error> {
-        let driver = self.driver;
+        let (driver, mut isolating_since) = (self.driver, None);
         while !driver.is_paused() && driver.queue.owns(SideQueue::Suspects) {
             let Counts {
                 ready: depth,
@@ -82,10 +82,13 @@ impl Suspects<'_> {
                 break;
             }
             if self.awaiting_isolation >= depth {
-                // Only one, so that other work has a turn before the next.
-                return self.run_one_alone().await;
-            }
-            if !self.run_one_beside_other_work().await? {
+                let since = *isolating_since.get_or_insert_with(now);
+                self.run_one_alone().await?;
+                // Other work has a turn before the next, unless these are quick.
+                if now() - since >= TURN {
+                    break;
+                }
+            } else if !self.run_one_beside_other_work().await? {
                 break;
             }
         }

@@ -185,7 +185,7 @@ async fn what_waits_comes_back_once_the_order_is_taken_off(host: Host) {
         old.stop().await;
 
         let new = scene
-            .start_in(host, plain.failing(queue, policy("1h")))
+            .start_in(host, plain.failing(queue, policy("1h,1h")))
             .await;
         plain.reach(81).await;
         scene.finish(new).await;

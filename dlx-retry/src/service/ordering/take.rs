@@ -20,6 +20,8 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 const MOMENT: Duration = Duration::from_millis(20);
 /// For a new leader to be elected, where we cannot ask whether there is one.
 const ELECTION: Duration = Duration::from_secs(2);
+/// How long a user's loop is taken to need from `into_service` to its subscription.
+const SUBSCRIBING: Duration = Duration::from_secs(1);
 /// After this many looks, what keeps us from the turn is not just passing.
 const LOOKS_UNTIL_LASTING: u32 = 20;
 
@@ -213,6 +215,12 @@ impl<'a> Taker<'a> {
                 break;
             }
             sleep(MOMENT).await;
+        }
+        if consumers == 1 && self.driver.calls.is_some() && !self.has_had_turn {
+            // Another loop may have had the turn, lost it at once, and be about to subscribe.
+            sleep(SUBSCRIBING).await;
+            let work = self.driver.queue.counts(self.driver.queue.name()).await?;
+            consumers += work.consumers;
         }
         Ok((consumers == 1).then_some(Taken {
             channel,

@@ -10,7 +10,7 @@ use tower::ServiceExt;
 use super::network::{Faulty, Life, Network};
 use crate::engine::Source;
 use crate::handler::Inner;
-use crate::model::Error;
+use crate::model::{Error, ErrorKind};
 use crate::service::{Acker, ConnectOptions, Consumer};
 use crate::transport::{Consume, Link, Request};
 use crate::worker::Worker;
@@ -37,7 +37,9 @@ impl Host {
             let life = network.start_process();
             let ran = self.run(&life, consumers(&life));
             if let Some(Err(error)) = life.killed.run_until_cancelled(ran).await {
-                assert!(error.is_transient(), "the process gave up: {error}");
+                // A loop that has lost its turn is told to start again.
+                let is_expected = error.is_transient() || error.kind() == ErrorKind::Conflict;
+                assert!(is_expected, "the process gave up: {error}");
             }
             sleep(RESTART).await;
         }
