@@ -49,11 +49,20 @@ impl Client {
 
     /// How many consumers the queue has.
     pub async fn consumers(&self, queue: &str) -> Result<u32> {
+        Ok(self.find(queue).await?.consumer_count())
+    }
+
+    /// How many of its messages nobody holds.
+    pub async fn ready(&self, queue: &str) -> Result<u32> {
+        Ok(self.find(queue).await?.message_count())
+    }
+
+    async fn find(&self, queue: &str) -> Result<lapin::Queue> {
         let options = QueueDeclareOptions::default().passive();
         let found = self
             .channel
             .queue_declare(queue.into(), options, FieldTable::default());
-        Ok(timeout(DEADLINE, found).await??.consumer_count())
+        Ok(timeout(DEADLINE, found).await??)
     }
 
     /// Publishes persistent messages. `Ok` means that the queue has them all; after an error it

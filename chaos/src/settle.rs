@@ -70,6 +70,14 @@ async fn silence(ledger: &SharedLedger) {
 pub(crate) async fn sweep(cluster: &Cluster, ledger: &SharedLedger) -> Result<()> {
     let client = Client::connect(cluster.ports()[0]).await?;
     for queue in cluster.queues().await?.into_keys() {
+        if queue.ends_with(".wait.ordered") {
+            // Nothing can be fetched from a queue with a single active consumer.
+            let left = client.ready(&queue).await?;
+            if left > 0 {
+                (ledger.lock()).complain(format!("{left} messages are left in {queue}"));
+            }
+            continue;
+        }
         let options = BasicGetOptions { no_ack: true };
         while let Some(got) = client
             .channel

@@ -70,3 +70,52 @@ async fn consuming_and_retrying_resume_when_the_leaders_node_dies() -> Result<()
     }
     Ok(())
 }
+
+/// A quorum queue goes on counting a consumer whose node is down, unless it has a single active one.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RabbitMQ outside Docker: rabbitmq-server or micromamba on PATH"]
+async fn a_standby_takes_over_in_order_when_the_active_workers_node_stays_down() -> Result<()> {
+    let mut cluster = Cluster::start(Timers::Short).await?;
+    let ports = cluster.ports();
+    let proxies = [Proxy::to(ports[0]).await, Proxy::to(ports[1]).await];
+    let single = Queue::new("single").argument("x-single-active-consumer", true);
+    let bodies = |numbers: std::ops::Range<u32>| {
+        Vec::from_iter(numbers.map(|it| it.to_string().into_bytes()))
+    };
+    let mut standbys = Vec::new();
+    for queue in [single, Queue::new("plain")] {
+        let mut reports = Vec::new();
+        for (proxy, hangs) in proxies.iter().zip([true, false]) {
+            let (report, handled) = mpsc::unbounded_channel();
+            let handler = move |body: String| {
+                let sent = report.send(body);
+                async move {
+                    if hangs {
+                        std::future::pending::<()>().await;
+                    }
+                    sent
+                }
+            };
+            let consumer = Consumer::new(queue.clone(), Policy::default(), handler);
+            let worker = Worker::new(proxy.url()).consume(consumer.ordered_by(|_| ()));
+            let health = worker.health();
+            tokio::spawn(worker.run_until(std::future::pending::<()>()));
+            assert!(timeout(Duration::from_secs(60), health.ready()).await?);
+            reports.push(handled);
+        }
+        // More than the first worker's prefetch.
+        let client = Client::connect(ports[1]).await?;
+        client.publish(queue.name(), &bodies(0..300)).await?;
+        assert_eq!(reports[0].recv().await.as_deref(), Some("0"));
+        standbys.extend(reports.pop());
+    }
+    cluster.node(0).kill().await?;
+
+    for mut handled in standbys {
+        for body in bodies(0..300) {
+            let next = timeout(Duration::from_secs(180), handled.recv()).await?;
+            assert_eq!(next.map(String::into_bytes), Some(body));
+        }
+    }
+    Ok(())
+}

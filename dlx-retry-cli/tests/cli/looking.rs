@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use dlx_retry::lapin::BasicProperties;
-use dlx_retry::{Failure, ParkingLot};
+use dlx_retry::{Failure, ParkingLot, Route, Router, Worker};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::site::{Ran, Site, id, table, text, until};
@@ -34,6 +34,45 @@ async fn an_incident_takes_three_commands() {
     let (replayed, kept): (Vec<_>, Vec<_>) = (0..4500).partition(|number| number % 3 == 0);
     assert_eq!(site.take_numbers("Q").await, replayed);
     assert_eq!(site.take_numbers("Q.parked").await, kept);
+}
+
+#[tokio::test]
+async fn a_route_is_listed_shown_exported_and_filtered_by() {
+    let site = Site::new().await;
+    let fails = || {
+        Route::new(crate::site::policy(), async || {
+            Err(Failure::permanent("declined"))
+        })
+    };
+    let router = Router::by_type()
+        .route("order.*", fails())
+        .route("refund", fails());
+    let worker = Worker::new(site.broker.url()).consume(router.on(&site.queue));
+    let parked = async {
+        for kind in ["order.paid", "refund", "stranger"] {
+            let properties = BasicProperties::default().with_type(kind.into());
+            site.publish("", "Q", properties, kind.as_bytes()).await;
+        }
+        site.await_depth("Q.parked", 3).await;
+    };
+    worker.run_until(parked).await.unwrap();
+
+    let list = site.dlx("list Q").await.exits(0).says("ROUTE");
+    assert_eq!(list.row("declined")[5], "order.*,refund");
+    // A look replaces each message with a fresh copy, which keeps the route.
+    let refunds = site.dlx("list Q --json --route refund").await.exits(0);
+    let [refund] = &refunds.json_lines()[..] else {
+        panic!("{}", refunds.out);
+    };
+    assert_eq!(refund["route"], "refund");
+    let shown = site
+        .dlx(&format!("show Q {}", refund["id"].as_str().unwrap()))
+        .await;
+    assert_eq!(shown.exits(0).row("route "), ["route", "refund"]);
+    let strangers = site.dlx("list Q --reason unrouted").await.exits(0);
+    strangers
+        .says("no route matches its type, stranger")
+        .never_says("ROUTE");
 }
 
 #[tokio::test]

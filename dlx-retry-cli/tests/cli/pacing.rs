@@ -10,7 +10,8 @@ use dlx_retry::lapin::types::AMQPValue;
 use dlx_retry::lapin::{BasicProperties, Connection};
 use dlx_retry::parking_lot::{Ending, Parked, Run};
 use dlx_retry::{
-    Consumer, DeadLetterLayer, ErrorKind, Failure, Message, Overflow, ParkingLot, Queue, Worker,
+    Consumer, DeadLetterLayer, ErrorKind, Failure, Json, Message, Overflow, ParkingLot, Queue,
+    Worker,
 };
 use futures_util::StreamExt;
 use futures_util::future::join_all;
@@ -124,6 +125,57 @@ async fn replays_all(site: &Site, worker: &Slow, numbers: Range<u32>) {
 async fn three_times_the_length_limit_is_all_handled() {
     let site = adopted("classic", &[("x-max-length", 1000.into())]).await;
     replays_all(&site, &Slow::start(&site, 32, 50).await, 0..3000).await;
+}
+
+#[tokio::test]
+async fn a_replay_takes_no_message_past_a_worker_that_keeps_order() {
+    let site = adopted("quorum", &[]).await;
+    site.park(0..5).await;
+    let (handled, permits) = (
+        Arc::<Mutex<Vec<u32>>>::default(),
+        Arc::new(Semaphore::new(0)),
+    );
+    let shared = (handled.clone(), permits.clone());
+    let handler = move |Json(number): Json<u32>| {
+        let (handled, permits) = shared.clone();
+        async move {
+            handled.lock().unwrap().push(number);
+            permits.acquire().await.map(drop)
+        }
+    };
+    let consumer = Consumer::new(Queue::existing(&site.queue), policy(), handler);
+    let worker = Worker::new(site.broker.url()).consume(consumer.ordered_by(|_| ()).prefetch(8));
+    let (health, stop) = (worker.health(), CancellationToken::new());
+    tokio::spawn(worker.run_until(stop.clone().cancelled_owned()));
+    assert!(health.ready().await);
+
+    let replay = site.spawn("replay Q --all --yes --rate 2");
+    until("it is under way", async || {
+        !handled.lock().unwrap().is_empty()
+    })
+    .await;
+    for number in 0..30 {
+        publish_live(&site, number).await;
+    }
+    // What the worker has no room for waits in the queue, where `dlx` leaves it.
+    until("there is a backlog", async || site.depth("Q").await >= 22).await;
+    assert_eq!(site.find("Q").await.unwrap().consumer_count(), 1);
+    permits.add_permits(1);
+    Ran::of(replay).await.exits(0);
+    until("all are handled", async || {
+        handled.lock().unwrap().len() == 35
+    })
+    .await;
+    let live = Vec::from_iter(
+        handled
+            .lock()
+            .unwrap()
+            .iter()
+            .copied()
+            .filter(|it| *it >= LIVE),
+    );
+    assert_eq!(live, Vec::from_iter(LIVE..LIVE + 30));
+    stop.cancel();
 }
 
 #[tokio::test]

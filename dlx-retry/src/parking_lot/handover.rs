@@ -163,6 +163,19 @@ impl<'a> Handover<'a> {
     }
 
     async fn join(&mut self) -> Result<(), Error> {
+        let ordered = self
+            .replayer
+            .reading
+            .find_queue(&self.replayer.names.ordered);
+        match ordered.await {
+            // The worker keeps order by key, which a spillover would upset.
+            Ok(found) if found.consumers > 0 => {
+                self.may_join = false;
+                return Ok(());
+            }
+            Err(error) if error.is_transient() => return Err(self.explain(error)),
+            _ => {}
+        }
         match Spillover::join(self.replayer).await {
             Ok(spillover) => self.spillover = Some(spillover),
             // The account may not read the queue, or a consumer has it to itself.

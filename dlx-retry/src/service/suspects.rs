@@ -31,8 +31,6 @@ pub(super) const FIRST_PATIENCE: Duration = Duration::from_secs(10);
 const TURN: Duration = Duration::from_millis(250);
 /// The most suspects in one batch. If that is interrupted too, each of them has to run alone.
 const MOST_IN_A_BATCH: usize = 100;
-/// How many looks find suspects that nobody runs before one is passed on. It doubles each time.
-const LOOKS_UNTIL_PASSING_ON: u32 = 2;
 
 struct Suspects<'a> {
     driver: &'a Arc<Driver>,
@@ -112,17 +110,17 @@ impl Suspects<'_> {
             Err(error) if error.kind() == ErrorKind::Permission => return Ok(false),
             work => work?,
         };
-        if work.consumers == 1 {
+        // A count of one proves nothing, since a quorum queue doesn't count those who stand by.
+        if work.consumers == 0 {
             return Ok(false);
         }
         self.looks_standing_by += 1;
         let looks = self.looks_standing_by;
-        let is_time =
-            looks >= LOOKS_UNTIL_PASSING_ON && (looks.is_power_of_two() || looks % 64 == 0);
+        // More and more rarely, in case the active worker is only busy.
+        let is_time = looks.is_power_of_two() || looks.is_multiple_of(64);
         // With nothing ahead of it, it should not have to wait in a queue that might drop it.
         if is_time
             && work.ready == 0
-            && work.consumers > 0
             && let Some(got) = take_own(queue, &mut self.fetcher, SideQueue::Suspects).await?
         {
             got.into_task(Source::PassingOn).run().await?;

@@ -191,6 +191,7 @@ enum Script {
     Ladder,
     DeliveryLimit,
     Prefetch(&'static str),
+    SingleActiveConsumer(&'static str),
     Routing,
 }
 
@@ -270,6 +271,27 @@ async fn play(script: Script, client: &mut Client) {
             }
             client.reach("", 0, u32::from(kind == quorum) * 3).await;
         }
+        Script::SingleActiveConsumer(kind) => {
+            let single = [("x-single-active-consumer", true.into())];
+            client.declare(kind, &single).await;
+            let mut active = client.consume("", 50).await;
+            let other = client.connection.channel().await.unwrap();
+            let first = std::mem::replace(&mut client.channel, other);
+            let mut standby = client.consume("", 50).await;
+            // More than 32, past which an Erlang map no longer keeps its keys in order.
+            let bodies = Vec::from_iter((0..40).map(|number| number.to_string()));
+            for body in &bodies {
+                client.publish("", &name, body).await;
+                client.next(&mut active).await;
+            }
+            client
+                .reach("", 0, if kind == quorum { 1 } else { 2 })
+                .await;
+            first.request(Request::Close).await.unwrap();
+            for _ in &bodies {
+                client.next(&mut standby).await;
+            }
+        }
         Script::Routing => {
             client.declare_topology().await;
             let (moves, holding) = (client.name(".move"), client.name(".retry.2.30ms"));
@@ -327,6 +349,8 @@ async fn the_broker_in_memory_answers_as_rabbitmq_does() {
         DeliveryLimit,
         Prefetch("quorum"),
         Prefetch("classic"),
+        SingleActiveConsumer("quorum"),
+        SingleActiveConsumer("classic"),
         Routing,
     ];
     tokio::select! {

@@ -38,8 +38,9 @@ async fn a_standby_runs_no_suspect_even_if_the_active_worker_has_had_no_delivery
         let body = format!("good {number}");
         let properties = with_headers([("dlx-retry-attempts", 0.into())]);
         (scene.publish_to(&exchange, &suspects, body.as_bytes(), properties)).await;
+        // Then the standby, which started later, is the next to look.
+        until_true("the suspect", || active.count() + standby.count() > number).await;
     }
-    until_true("the suspects", || active.count() + standby.count() == 6).await;
     assert_eq!(standby.count(), 0);
     second.stop().await;
     scene.finish(first).await;

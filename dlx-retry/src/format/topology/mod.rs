@@ -218,7 +218,7 @@ impl Topology {
         let [wanted, _] = self.ways_for_suspects();
         base.bindings.push(wanted);
         if self.is_ordered {
-            base.add(self.ordered_queue());
+            base.add(self.ordered_queues());
         }
         if self.forwards() {
             base.queues.push(keeping(&names.forward, None));

@@ -17,6 +17,8 @@ pub(crate) struct Names {
     pub(crate) forward: String,
     pub(crate) aside: String,
     pub(crate) ordered: String,
+    /// An empty queue, whose consumers count the workers that claim the ordered queue.
+    pub(crate) turn: String,
     /// The exchange that shows that there is an ordered queue.
     pub(crate) ordered_sign: String,
     /// The exchange that the work queue dead-letters to.
@@ -54,6 +56,7 @@ impl Names {
             forward: name("forward"),
             aside: name("wait.aside"),
             ordered: name("wait.ordered"),
+            turn: name("wait.turn"),
             ordered_sign: name("return.ordered"),
             dead_letters: name("dlx"),
             pointer: name("retry"),

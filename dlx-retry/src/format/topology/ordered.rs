@@ -5,11 +5,14 @@ use super::{
 };
 
 impl Topology {
-    /// What a policy's TTL or limit takes out of it is parked, so that its key can go on.
-    pub(super) fn ordered_queue(&self) -> Parts {
+    /// What a policy's TTL or limit takes out of the ordered queue is parked, so that its key can go on.
+    pub(super) fn ordered_queues(&self) -> Parts {
         let parks = ("x-dead-letter-exchange", text(&self.names.dead_letters));
-        let arguments = [consumer_timeout(), parks, at_least_once()];
-        self.reached_by_move(keeping(&self.names.ordered, arguments))
+        let single = ("x-single-active-consumer", true.into());
+        let arguments = [consumer_timeout(), parks, at_least_once(), single];
+        let mut parts = self.reached_by_move(keeping(&self.names.ordered, arguments));
+        parts.queues.push(keeping(&self.names.turn, None));
+        parts
     }
 
     /// An exchange that routes nothing. While the ordered queue is bound to it, it cannot be deleted

@@ -1,47 +1,77 @@
 //! Brings back what waits in the ordered queue once `ordered_by` has been taken off a consumer.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::engine::Source;
+use tokio::time::timeout;
+
+use crate::engine::{Job, Source};
 use crate::model::{Error, ErrorKind};
+use crate::service::acker::Acker;
 use crate::service::driver::Driver;
-use crate::service::fetcher::{Fetcher, run_all};
+use crate::service::fetcher::run_all;
 use crate::service::side_queues::Polling;
+use crate::service::task::Task;
+use crate::support::now;
+use crate::transport::{Consume, Request};
 
 /// How many are moved together.
-const AT_ONCE: usize = 64;
+const AT_ONCE: u16 = 64;
+/// With no delivery for this long, the queue is taken for empty until the next look.
+const QUIET: Duration = Duration::from_millis(250);
 
 /// Runs until the service stops, or that queue is deleted.
 pub(in crate::service) async fn empty_earlier_ordered_queue(driver: Arc<Driver>) {
     let found = driver.queue.earlier_ordered_queue_found();
     driver.stop.run_until_cancelled(found).await;
     let mut polling = Polling::new(&driver.queue, "the ordered queue can be read again");
-    let mut fetcher = Fetcher::new(&driver, &driver.queue.topology.names.ordered);
     while (driver.stop.run_until_cancelled(polling.next()).await).is_some() {
-        match Box::pin(bring_back(&driver, &mut fetcher)).await {
+        match Box::pin(bring_back(&driver)).await {
             Err(error) if error.kind() == ErrorKind::NotFound => return,
             looked => polling.note(&looked),
         }
     }
 }
 
-async fn bring_back(driver: &Driver, fetcher: &mut Fetcher<'_>) -> Result<(), Error> {
-    let found = fetcher.counts().await?;
-    // A worker that still has the turn is its consumer.
-    let mut has_more = found.consumers == 0 && found.ready > 0;
-    while has_more {
-        let source = match driver.queue.has_aside_queue() {
-            true => Source::TakenBack,
-            false => Source::Returning,
-        };
-        let mut moves = Vec::new();
-        while moves.len() < AT_ONCE
-            && let Some(got) = fetcher.get().await?
-        {
-            moves.push(got.into_task(source));
+/// A queue with a single active consumer can only be consumed, and not fetched from.
+async fn bring_back(driver: &Arc<Driver>) -> Result<(), Error> {
+    let queue = &driver.queue.topology.names.ordered;
+    let subscribed = async {
+        let found = driver.queue.counts(queue).await?;
+        // A worker that still has the turn is its consumer.
+        if found.consumers > 0 || found.ready == 0 {
+            return Ok(None);
         }
-        has_more = moves.len() == AT_ONCE;
-        run_all(moves).await;
+        let channel = driver.queue.control.connection().await?.channel().await?;
+        let consume = Consume {
+            queue,
+            prefetch: AT_ONCE,
+            ..Consume::default()
+        };
+        Ok::<_, Error>(Some((channel.consume(consume).await?, channel)))
+    };
+    let subscribed = driver.stop.run_until_cancelled(subscribed).await;
+    let Some((mut deliveries, channel)) = subscribed.transpose()?.flatten() else {
+        return Ok(());
+    };
+    let source = match driver.queue.has_aside_queue() {
+        true => Source::TakenBack,
+        false => Source::Returning,
+    };
+    while !driver.stop.is_cancelled()
+        && let Ok(Some(first)) = timeout(QUIET, deliveries.next()).await
+    {
+        let arrived = std::iter::from_fn(|| deliveries.try_next()??.ok());
+        let moves = [first?].into_iter().chain(arrived).map(|delivery| {
+            let acker = Acker::single(channel.clone());
+            Task::new(driver, delivery, acker, Job::new(source, now()))
+        });
+        run_all(moves.collect()).await;
     }
+    let closed = async {
+        driver.queue.acks_read().await;
+        channel.request(Request::Close).await
+    };
+    driver.within_grace(&channel.connection, closed).await;
     Ok(())
 }

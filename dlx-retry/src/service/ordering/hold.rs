@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-use super::take::Taken;
+use super::take::{Taken, Vacancy};
 use super::{OurTurn, Turn};
 use crate::engine::{Engine, Job, Order, Source};
 use crate::model::{Error, ErrorKind};
@@ -34,7 +34,8 @@ pub(super) async fn hold(
     let Taken {
         channel,
         mut deliveries,
-        backlog,
+        claim: _claim,
+        vacancy: Vacancy { backlog, leftovers },
     } = taken;
     let (queue, connection) = (&driver.queue, &channel.connection);
     let (mut sink, scope) = AckSink::new(channel.clone(), driver.stop.child_token());
@@ -78,7 +79,7 @@ pub(super) async fn hold(
         failed = dispatch_all => failed,
         error = connection.lost() => Err(error),
         error = watchdog::forgotten(connection, ordered, &delivered, queue.activity.rounds()) => Err(error),
-        error = watch_over(driver) => Err(error),
+        error = watch_over(driver, leftovers) => Err(error),
     };
     drop(scope);
     if driver.stop.is_cancelled() {
@@ -108,8 +109,14 @@ pub(super) async fn hold(
     result
 }
 
-/// Resolves if a key waits for a copy that isn't coming. The next turn reads its line anew.
-async fn watch_over(driver: &Driver) -> Error {
+/// Resolves if a key waits for a copy that isn't coming, or if another worker has taken the turn
+/// while our node was cut off. The next turn reads every line anew.
+async fn watch_over(driver: &Driver, leftovers: u32) -> Error {
+    let (names, mut was_claimed) = (&driver.queue.topology.names, false);
+    let has_others = async |name| {
+        let found = driver.queue.counts(name).await;
+        found.is_ok_and(|found| found.consumers > leftovers + 1)
+    };
     let log = LogOnce::new(driver.queue.name(), "the queue has one consumer again");
     loop {
         sleep(WATCH_INTERVAL).await;
@@ -118,13 +125,17 @@ async fn watch_over(driver: &Driver) -> Error {
             let text = "a message that was moved there has not come back; nothing else may read it";
             return Error::new(ErrorKind::Refused, text);
         }
-        match driver.queue.counts(driver.queue.name()).await {
-            Ok(found) if found.consumers > 1 => log.report(
+        // A worker that tries and gives way is counted only for a moment.
+        let is_claimed = has_others(&names.turn).await;
+        if std::mem::replace(&mut was_claimed, is_claimed) && is_claimed {
+            return Error::new(ErrorKind::Conflict, "another worker has taken the turn");
+        }
+        match has_others(&names.work).await {
+            true => log.report(
                 "order is not kept, unless the queue has a single active consumer",
                 &Error::new(ErrorKind::Conflict, "another consumer has subscribed to it"),
             ),
-            Ok(_) => log.over(),
-            Err(_) => {}
+            false => log.over(),
         }
     }
 }

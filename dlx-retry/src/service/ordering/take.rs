@@ -1,13 +1,18 @@
 //! Waits until nobody consumes the work queue or the ordered queue, and takes the turn.
 //!
-//! The turn is a subscription to the ordered queue that the broker has reported as the only one.
-//! That needs no argument on the work queue, and ends by itself with the worker's connection.
+//! The ordered queue has a single active consumer, so the broker frees it when the worker's channel
+//! or node is gone. But it doesn't say which of two that subscribe together is the active one. So
+//! each also subscribes to an empty queue, and has the turn only if that count rose by one.
+//!
+//! A quorum queue with no single active consumer goes on counting a consumer whose node is down.
+//! So the empty queue also shows how many of the work queue's consumers are such leftovers.
 
+use std::mem::discriminant;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::Turn;
@@ -22,8 +27,11 @@ const MOMENT: Duration = Duration::from_millis(20);
 const ELECTION: Duration = Duration::from_secs(2);
 /// How long a user's loop is taken to need from `into_service` to its subscription.
 const SUBSCRIBING: Duration = Duration::from_secs(1);
-/// After this many looks, what keeps us from the turn is not just passing.
-const LOOKS_UNTIL_LASTING: u32 = 20;
+/// By now, what keeps us from the turn is not just passing.
+const LASTING: Duration = Duration::from_secs(10);
+/// By now the work queue too has noticed that a node is gone, and put back what was held there.
+/// This is the broker's default `net_ticktime`.
+const NODE_GIVEN_UP: Duration = Duration::from_secs(60);
 
 pub(super) struct Taker<'a> {
     driver: &'a Arc<Driver>,
@@ -36,15 +44,24 @@ pub(super) struct Taker<'a> {
 pub(super) struct Taken {
     pub(super) channel: Channel,
     pub(super) deliveries: Deliveries,
+    /// Dropping it could end the subscription to the empty queue.
+    pub(super) claim: Deliveries,
+    pub(super) vacancy: Vacancy,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Vacancy {
     /// How many messages the ordered queue had.
     pub(super) backlog: u32,
+    /// How many earlier workers are still counted, since their node is down.
+    pub(super) leftovers: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Found {
-    Free {
-        backlog: u32,
-    },
+    Free(Vacancy),
+    /// The same, but the work queue's leftovers may still hold its first messages.
+    NodeIsDown(Vacancy),
     AnotherHasTheTurn,
     /// Nobody has the turn, but the work queue has a consumer.
     OtherConsumer,
@@ -66,43 +83,56 @@ impl<'a> Taker<'a> {
         if self.may_visit_work_queue.is_none() {
             self.may_visit_work_queue = Some(queue.outlives_its_consumers().await?);
         }
-        let (mut last, mut in_a_row) = (None, 0);
+        let (mut last, mut since, mut was_lasting) = (None, Instant::now(), false);
         loop {
             let found = self.look().await?;
-            if matches!(found, Found::Free { .. }) {
-                if let Some(taken) = self.try_to_take().await? {
-                    self.has_had_turn = true;
-                    return Ok(taken);
-                }
-            } else {
-                in_a_row = if last == Some(found) { in_a_row + 1 } else { 0 };
-                self.stand_by(found, in_a_row);
+            if last.replace(discriminant(&found)) != Some(discriminant(&found)) {
+                (since, was_lasting) = (Instant::now(), false);
+                self.note_change(found);
             }
-            last = Some(found);
+            let lasted = since.elapsed();
+            let is_free = match found {
+                Found::Free(_) => true,
+                Found::NodeIsDown(_) => lasted >= NODE_GIVEN_UP,
+                _ => false,
+            };
+            if is_free && let Some(taken) = self.try_to_take(lasted).await? {
+                self.has_had_turn = true;
+                return Ok(taken);
+            }
+            if lasted >= LASTING {
+                self.note_lasting(found, !std::mem::replace(&mut was_lasting, true));
+            }
             // Of different lengths, so that two workers that met don't meet again.
             sleep(LOOK_INTERVAL.mul_f32(0.5 + fastrand::f32())).await;
         }
     }
 
-    fn stand_by(&self, found: Found, looks: u32) {
-        let (driver, queue) = (self.driver, self.driver.queue.name());
-        if looks == 0 {
+    fn note_change(&self, found: Found) {
+        if !matches!(found, Found::Free(_)) {
             self.turn.send_replace(Turn::SomeoneElses);
         }
-        let is_lasting = looks >= LOOKS_UNTIL_LASTING;
+        if found == Found::AnotherHasTheTurn {
+            let queue = self.driver.queue.name();
+            info!(queue, "standing by, since another worker has the turn");
+        }
+    }
+
+    fn note_lasting(&self, found: Found, is_news: bool) {
+        let (driver, queue) = (self.driver, self.driver.queue.name());
+        let holds_deliveries = !driver.engine.read(|engine| engine.progress.is_idle());
         match found {
-            Found::AnotherHasTheTurn if looks == 0 => {
-                info!(queue, "standing by, since another worker has the turn");
-            }
-            Found::OtherConsumer if looks == LOOKS_UNTIL_LASTING => warn!(
+            Found::OtherConsumer if is_news => warn!(
                 queue,
                 "standing by, since order cannot be kept beside the queue's other consumers; stop \
                  them, or give them `ordered_by` too"
             ),
-            _ if is_lasting
-                && self.loop_is_subscribed()
-                && !driver.engine.read(|it| it.progress.is_idle()) =>
-            {
+            Found::NodeIsDown(_) if is_news => warn!(
+                queue,
+                "the last worker's node is down, so this one takes over only after a minute; a \
+                 work queue with `x-single-active-consumer` needs no such wait"
+            ),
+            Found::AnotherHasTheTurn if self.loop_is_subscribed() && holds_deliveries => {
                 driver.break_with(Error::new(
                     ErrorKind::Conflict,
                     "another worker has taken over the order; close your channel, and call \
@@ -129,27 +159,40 @@ impl<'a> Taker<'a> {
                 _ => error,
             })
         };
-        let ordered = counts(&queue.topology.names.ordered).await?;
+        let names = &queue.topology.names;
+        // First, since a worker that is counted here has subscribed to the ordered queue already.
+        let leftovers = counts(&names.turn).await?.consumers;
+        let ordered = counts(&names.ordered).await?;
         if ordered.consumers > 0 {
             return Ok(Found::AnotherHasTheTurn);
         }
+        let vacancy = Vacancy {
+            backlog: ordered.ready,
+            leftovers,
+        };
         let ours = u32::from(self.loop_is_subscribed());
-        Ok(match counts(queue.name()).await?.consumers > ours {
-            true => Found::OtherConsumer,
-            false => Found::Free {
-                backlog: ordered.ready,
+        Ok(
+            match counts(&names.work).await?.consumers.saturating_sub(ours) {
+                0 => Found::Free(vacancy),
+                others if others <= leftovers => Found::NodeIsDown(vacancy),
+                _ => Found::OtherConsumer,
             },
-        })
+        )
     }
 
-    async fn try_to_take(&self) -> Result<Option<Taken>, Error> {
+    /// `lasted` is for how long it has looked free.
+    async fn try_to_take(&self, lasted: Duration) -> Result<Option<Taken>, Error> {
         let connection = self.driver.queue.control.connection().await?;
         self.await_leaders(&connection).await?;
         // Our own visit may still be counted.
         for _ in 0..5 {
             sleep(MOMENT).await;
-            if let Found::Free { backlog } = self.look().await? {
-                return self.subscribe(&connection, backlog).await;
+            match self.look().await? {
+                Found::NodeIsDown(_) if lasted < NODE_GIVEN_UP => break,
+                Found::Free(vacancy) | Found::NodeIsDown(vacancy) => {
+                    return self.subscribe(&connection, vacancy).await;
+                }
+                _ => {}
             }
         }
         Ok(None)
@@ -188,9 +231,10 @@ impl<'a> Taker<'a> {
     async fn subscribe(
         &self,
         connection: &Arc<Connection>,
-        backlog: u32,
+        vacancy: Vacancy,
     ) -> Result<Option<Taken>, Error> {
-        let queue = &self.driver.queue.topology.names.ordered;
+        let names = &self.driver.queue.topology.names;
+        let (queue, backlog) = (&names.ordered, vacancy.backlog);
         if backlog > u16::MAX.into() {
             return Err(Error::new(
                 ErrorKind::Refused,
@@ -201,31 +245,26 @@ impl<'a> Taker<'a> {
             ));
         }
         let channel = connection.channel().await?;
-        let consume = Consume {
-            queue,
-            prefetch: u16::MAX,
-            ..Consume::default()
+        let consume = |queue| {
+            channel.consume(Consume {
+                queue,
+                prefetch: u16::MAX,
+                ..Consume::default()
+            })
         };
-        let deliveries = channel.consume(consume).await?;
-        let mut consumers = 0;
-        // A queue that is slow to answer is reported to have none.
-        for _ in 0..50 {
-            consumers = channel.request(Request::FindQueue(queue)).await?.consumers;
-            if consumers > 0 {
-                break;
-            }
-            sleep(MOMENT).await;
-        }
-        if consumers == 1 && self.driver.calls.is_some() && !self.has_had_turn {
+        let (deliveries, claim) = (consume(queue).await?, consume(&names.turn).await?);
+        let claims = channel.request(Request::FindQueue(&names.turn)).await?;
+        let mut is_ours = claims.consumers == vacancy.leftovers + 1;
+        if is_ours && self.driver.calls.is_some() && !self.has_had_turn {
             // Another loop may have had the turn, lost it at once, and be about to subscribe.
             sleep(SUBSCRIBING).await;
-            let work = self.driver.queue.counts(self.driver.queue.name()).await?;
-            consumers += work.consumers;
+            is_ours = self.driver.queue.counts(&names.work).await?.consumers <= vacancy.leftovers;
         }
-        Ok((consumers == 1).then_some(Taken {
+        Ok(is_ours.then_some(Taken {
             channel,
             deliveries,
-            backlog,
+            claim,
+            vacancy,
         }))
     }
 }

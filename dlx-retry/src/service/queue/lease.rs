@@ -169,6 +169,8 @@ impl Leases<'_> {
         let mut parts = topology.base();
         parts.add(self.queue.added_parts());
         let mut names = Vec::from_iter(parts.queues.into_iter().map(|part| part.name));
+        // It holds nothing, and a visitor would be taken for a worker.
+        names.retain(|name| *name != topology.names.turn);
         let state = lock(&self.queue.state);
         // The repair has asked for permission on these already.
         let hidden = state.memory.hidden_names();

@@ -37,7 +37,7 @@ struct Queue {
     arguments: FieldTable,
     /// By the order in which they first came, so that one that comes back is at the front again.
     ready: BTreeMap<u64, Stored>,
-    /// The one whose turn is next comes first.
+    /// The one whose turn is next comes first, and those who stand by last.
     consumers: VecDeque<Consumer>,
 }
 
@@ -66,6 +66,14 @@ struct Unacked {
 impl Queue {
     fn text(&self, argument: &str) -> Option<&str> {
         field(&self.arguments, argument).and_then(as_text)
+    }
+
+    /// How many of its consumers, from the first, are sent messages.
+    fn active_consumers(&self) -> usize {
+        match field(&self.arguments, "x-single-active-consumer") {
+            Some(_) => self.consumers.len().min(1),
+            None => self.consumers.len(),
+        }
     }
 
     fn is_quorum(&self) -> bool {
@@ -295,15 +303,20 @@ impl Broker {
         all.filter(move |unacked| unacked.queue == queue)
     }
 
-    /// A quorum queue also counts whoever still holds a message as a consumer.
+    /// A quorum queue also counts whoever still holds a message as a consumer, and not those who
+    /// stand by.
     fn counts(&self, name: &str) -> Result<Counts, Error> {
         let queue = self
             .queues
             .get(name)
             .ok_or_else(|| missing("queue", name))?;
         let holders = self.unacked_from(name).filter(|_| queue.is_quorum());
-        let consumers =
-            (queue.consumers.iter().map(|it| it.id)).chain(holders.map(|it| it.consumer));
+        let counted = match queue.is_quorum() {
+            true => queue.active_consumers(),
+            false => queue.consumers.len(),
+        };
+        let consumers = (queue.consumers.iter().take(counted).map(|it| it.id))
+            .chain(holders.map(|it| it.consumer));
         Ok(Counts {
             ready: queue.ready.len() as u32,
             consumers: BTreeSet::from_iter(consumers).len() as u32,
@@ -328,7 +341,8 @@ impl Broker {
                     .count()
             };
             let has_room = |consumer: &Consumer| held(consumer.id) < consumer.prefetch;
-            let turn = queue.consumers.iter().position(has_room);
+            let active = queue.active_consumers();
+            let turn = queue.consumers.iter().take(active).position(has_room);
             let Some(consumer) =
                 turn.and_then(|turn| self.queue(name).ok()?.consumers.remove(turn))
             else {
@@ -339,7 +353,7 @@ impl Broker {
                 let _ = consumer.deliveries.send(Ok(delivery));
             }
             if let Ok(queue) = self.queue(name) {
-                queue.consumers.push_back(consumer);
+                queue.consumers.insert(active - 1, consumer);
             }
         }
     }
