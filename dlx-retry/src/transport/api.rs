@@ -128,7 +128,8 @@ pub(crate) struct Publish<'a> {
     pub(crate) mandatory: bool,
 }
 
-/// What one consumer is sent. It ends when either side cancels the consumer.
+/// What one consumer is sent. It ends when either side cancels the consumer, which dropping
+/// it doesn't do.
 pub(crate) struct Deliveries {
     pub(crate) tag: String,
     pub(super) stream: Pin<Box<dyn Stream<Item = Result<Delivery, Error>> + Send + Sync>>,

@@ -121,6 +121,30 @@ async fn a_retry_holds_back_only_its_key_and_keeps_its_count_and_delay_through_a
     assert_waited(applied.1.of("a 0").gaps()[0], ms(6000));
 }
 
+#[apply(on_both_hosts_with_threads)]
+async fn deploys_under_load_keep_the_order(host: Host) {
+    let (scene, applied) = (Scene::new().await, Applied::default());
+    let consumer = || {
+        applied
+            .consumer(&scene.queue, quick(), |_, _| false)
+            .prefetch(64)
+    };
+    scene.start(consumer()).await.stop().await;
+    let mut sent = Vec::new();
+    for key in 0..300 {
+        sent.extend(scene.publish_many(&key.to_string(), 10).await);
+    }
+    for _ in 0..8 {
+        let (before, running) = (applied.all().len(), scene.start_in(host, consumer()).await);
+        applied.reach((before + 150).min(sent.len())).await;
+        running.stop().await;
+    }
+    let running = scene.start_in(host, consumer()).await;
+    applied.reach(sent.len()).await;
+    scene.finish(running).await;
+    assert_eq!(by_key(&applied.all()), by_key(&sent));
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn workers_that_come_and_go_take_turns_and_repeat_nothing() {
     for kind in ["quorum", "classic"] {

@@ -34,7 +34,6 @@ pub(super) async fn hold(
     let Taken {
         channel,
         mut deliveries,
-        claim: _claim,
         vacancy: Vacancy { backlog, leftovers },
     } = taken;
     let (queue, connection) = (&driver.queue, &channel.connection);

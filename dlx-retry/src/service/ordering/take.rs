@@ -44,8 +44,6 @@ pub(super) struct Taker<'a> {
 pub(super) struct Taken {
     pub(super) channel: Channel,
     pub(super) deliveries: Deliveries,
-    /// Dropping it could end the subscription to the empty queue.
-    pub(super) claim: Deliveries,
     pub(super) vacancy: Vacancy,
 }
 
@@ -252,7 +250,8 @@ impl<'a> Taker<'a> {
                 ..Consume::default()
             })
         };
-        let (deliveries, claim) = (consume(queue).await?, consume(&names.turn).await?);
+        let deliveries = consume(queue).await?;
+        consume(&names.turn).await?;
         let claims = channel.request(Request::FindQueue(&names.turn)).await?;
         let mut is_ours = claims.consumers == vacancy.leftovers + 1;
         if is_ours && self.driver.calls.is_some() && !self.has_had_turn {
@@ -263,7 +262,6 @@ impl<'a> Taker<'a> {
         Ok(is_ours.then_some(Taken {
             channel,
             deliveries,
-            claim,
             vacancy,
         }))
     }

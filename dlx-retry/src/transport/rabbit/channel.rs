@@ -1,6 +1,6 @@
 //! A lapin channel.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use futures_util::{StreamExt, TryFutureExt};
 use lapin::ExchangeKind;
@@ -9,6 +9,7 @@ use lapin::options::{
     ExchangeDeleteOptions, QueueDeclareOptions,
 };
 use lapin::types::FieldTable;
+use tokio::runtime::Handle;
 
 use super::convert::{error, short, split_delivery};
 use super::wire::Tap;
@@ -16,14 +17,40 @@ use crate::engine::Settlement;
 use crate::format::record::Delivery;
 use crate::format::topology::Binding;
 use crate::model::{Counts, Error, Refusal};
+use crate::support::lock;
 use crate::transport::api::{Consume, Deliveries, Publish, RawChannel, Reply, Request};
 
 pub(super) struct RabbitChannel {
-    pub(super) lapin: lapin::Channel,
-    pub(super) tap: Arc<Tap>,
+    lapin: lapin::Channel,
+    tap: Arc<Tap>,
+    /// Set from the first `consume`. lapin cancels a consumer that is dropped, and a quorum queue
+    /// puts a delivery that crosses a cancel back ahead of earlier ones. So these are kept until
+    /// the channel has closed, which puts everything back in order.
+    consumers: Mutex<Option<Vec<lapin::Consumer>>>,
+}
+
+impl Drop for RabbitChannel {
+    fn drop(&mut self) {
+        let consumers = lock(&self.consumers).take().filter(|_| self.is_open());
+        if let Some((consumers, runtime)) = consumers.zip(Handle::try_current().ok()) {
+            let channel = self.lapin.clone();
+            runtime.spawn(async move {
+                let _ = channel.close(200, short("done")).await;
+                drop(consumers);
+            });
+        }
+    }
 }
 
 impl RabbitChannel {
+    pub(super) fn new(lapin: lapin::Channel, tap: Arc<Tap>) -> Self {
+        Self {
+            lapin,
+            tap,
+            consumers: Mutex::default(),
+        }
+    }
+
     async fn send(&self, request: Request<'_>) -> lapin::Result<Counts> {
         let channel = &self.lapin;
         let declare_queue = async |name, options, arguments| {
@@ -128,9 +155,11 @@ impl RawChannel for RabbitChannel {
         let subscribed = async move {
             let (queue, tag) = (short(consume.queue), short(consume.tag));
             let channel = &self.lapin;
+            lock(&self.consumers).get_or_insert_default();
             (channel.basic_qos(consume.prefetch, Default::default())).await?;
             let consumer = channel.basic_consume(queue, tag, Default::default(), consume.arguments);
             let consumer = consumer.await?;
+            (lock(&self.consumers).get_or_insert_default()).push(consumer.clone());
             let tag = consumer.tag().to_string();
             let stream = consumer.map(|next| Ok(split_delivery(next.map_err(error)?).0));
             let stream = Box::pin(stream);

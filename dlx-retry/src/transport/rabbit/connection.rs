@@ -79,7 +79,7 @@ impl RawConnection for RabbitConnection {
         Box::pin(async {
             let lapin = self.lapin.create_channel().await.map_err(convert::error)?;
             let tap = self.tap.clone();
-            Ok(Arc::new(RabbitChannel { lapin, tap }) as _)
+            Ok(Arc::new(RabbitChannel::new(lapin, tap)) as _)
         })
     }
 
