@@ -21,4 +21,10 @@ mod manual {
     struct Adopting;
     #[doc = include_str!("../../docs/handlers.md")]
     struct Handlers;
+    #[doc = include_str!("../../docs/routes.md")]
+    struct Routes;
+    #[doc = include_str!("../../docs/order.md")]
+    struct Order;
+    #[doc = include_str!("../../docs/batches.md")]
+    struct Batches;
 }
