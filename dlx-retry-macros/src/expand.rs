@@ -90,7 +90,7 @@ fn route(function: &Function) -> TokenStream {
 
 /// Only the compiler can see through an alias, so it is asked which arguments are batches.
 fn batch_checks(function: &Function, settings: &Settings) -> TokenStream {
-    let is = |what: TokenStream, ty: &Type| quote_spanned!(ty.span()=> <#ty as ::dlx_retry::FromMessage>::#what);
+    let is = |what: TokenStream, ty: &Type| quote_spanned!(ty.span()=> <__Argument<#ty>>::#what);
     let batches = function.argument_types().map(|ty| is(quote!(IS_BATCH), ty));
     let takes_batch = quote!((false #(|| #batches)*));
     let mut checks = TokenStream::new();
@@ -113,7 +113,26 @@ fn batch_checks(function: &Function, settings: &Settings) -> TokenStream {
             });
         }
     }
-    checks
+    if checks.is_empty() {
+        return checks;
+    }
+    // A type that is no extractor has its error already, so the trait gives it harmless answers.
+    quote! {
+        #[allow(dead_code)]
+        const _: () = {
+            struct __Argument<T>(T);
+            impl<T: ::dlx_retry::FromMessage> __Argument<T> {
+                const IS_BATCH: bool = T::IS_BATCH;
+                const IS_SHARED: bool = T::IS_SHARED;
+            }
+            trait __NoExtractor {
+                const IS_BATCH: bool = false;
+                const IS_SHARED: bool = true;
+            }
+            impl<T> __NoExtractor for __Argument<T> {}
+            #checks
+        };
+    }
 }
 
 /// A variable that cannot shadow a handler of the same name.

@@ -374,7 +374,7 @@ impl Consumer<Inner> {
         let layer = DeadLetterLayer::open(options, &self.queue, self.settings.clone()).await?;
         let service = layer.serve(self.service, self.settings);
         if let Some(ordering) = &service.driver().ordering {
-            let turn = ordering.our_turn(|| ()).await;
+            let turn = ordering.our_turn(|_| ()).await;
             turn.map_err(|error| error.on_queue(self.queue.name()))?;
         }
         Ok(service)

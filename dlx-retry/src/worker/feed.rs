@@ -114,11 +114,11 @@ impl Feed {
         };
         let ordering = self.service.driver().ordering.as_ref();
         if let Some(ordering) = ordering.filter(|_| self.source == Source::WorkQueue) {
-            let stands_by = || {
+            let show = |status| {
                 self.standby.has_started(self.source);
-                self.show(Status::Standby);
+                self.show(status);
             };
-            let turn = ordering.our_turn(stands_by).await?;
+            let turn = ordering.our_turn(show).await?;
             let (name, connection) = (self.queue_name(), turn.connection.clone());
             return Subscription::open(&self.service, self.source, name, &connection, Some(turn))
                 .await;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use futures_util::future::OptionFuture;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::DropGuard;
 
@@ -125,7 +126,7 @@ impl Subscription {
             .engine
             .until(|it| in_a_pause == Some(!it.is_paused()));
         let turn = self.turn.as_ref().map(|turn| turn.token().clone());
-        let turn_ended = async { turn.as_ref()?.cancelled().await.into() };
+        let turn_ended = OptionFuture::from(turn.as_ref().map(|turn| turn.cancelled()));
         let rounds = driver.queue.activity.rounds();
         let ended = tokio::select! {
             biased;

@@ -4,9 +4,11 @@ use std::sync::Mutex;
 
 use crate::prelude::*;
 
-/// Each call's bodies with their attempts, and whether it succeeded.
+/// A call's bodies with their attempts, and whether it succeeded.
+type Call = (Vec<(String, u32)>, bool);
+
 #[derive(Clone, Default)]
-struct Sink(Arc<Mutex<Vec<(Vec<(String, u32)>, bool)>>>);
+struct Sink(Arc<Mutex<Vec<Call>>>);
 
 impl Sink {
     /// A call fails whole if `fails` gives an error for one of its bodies.

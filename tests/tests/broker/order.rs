@@ -175,6 +175,27 @@ async fn workers_that_come_and_go_take_turns_and_repeat_nothing() {
 }
 
 #[tokio::test]
+async fn a_standby_outlives_a_deleted_queue_and_shows_a_lost_broker() {
+    let (scene, applied) = (Scene::new().await, Applied::default());
+    let consumer = || applied.consumer(&scene.queue, quick(), |_, _| false);
+    let (active, proxy) = (
+        scene.start(consumer()).await,
+        Proxy::to(scene.broker.port()).await,
+    );
+    let standby = Running::ready(Worker::new(proxy.url()).consume(consumer())).await;
+    proxy.refuse(true);
+    proxy.cut();
+    has_status(&standby, Status::Reconnecting).await;
+    scene.delete_queue(&scene.name("wait.turn")).await;
+    proxy.refuse(false);
+    until_true("it is ready again", || standby.health.is_ready()).await;
+    active.stop().await;
+    scene.publish("a 0").await;
+    applied.reach(1).await;
+    scene.finish(standby).await;
+}
+
+#[tokio::test]
 async fn it_stands_by_beside_a_consumer_that_keeps_no_order() {
     let (scene, applied, plain) = (Scene::new().await, Applied::default(), Calls::default());
     let old = scene.start(plain.failing(&scene.queue, quick())).await;

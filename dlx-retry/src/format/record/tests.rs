@@ -80,6 +80,29 @@ fn cause(error: String) -> Cause {
     }
 }
 
+#[test]
+fn the_headers_for_order_and_suspects_are_format_1() {
+    let header = |purpose, name| {
+        let stamp = Stamp {
+            purpose,
+            ..stamp(1, None)
+        };
+        let copy = copy(&BasicProperties::default(), stamp, FRAME_MAX);
+        crate::format::headers::get(&copy.properties, name).cloned()
+    };
+    let ordered = Purpose::Ordered {
+        place: 7,
+        due: Some(SystemTime::UNIX_EPOCH + Duration::from_millis(1500)),
+    };
+    assert_eq!(header(ordered, "dlx-retry-place"), Some(7i64.into()));
+    let due = from_text("1970-01-01T00:00:01.500Z");
+    assert_eq!(header(ordered, "dlx-retry-due"), Some(due));
+    assert_eq!(
+        header(Purpose::Suspect, "dlx-retry-suspect"),
+        Some(true.into())
+    );
+}
+
 /// Waiting and parked messages hold these headers. A change here needs a migration.
 #[test]
 fn the_stored_headers_are_format_1() {

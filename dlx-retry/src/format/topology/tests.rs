@@ -22,6 +22,35 @@ fn the_stored_topology_is_format_1() {
 }
 
 #[test]
+fn the_queues_of_an_ordered_consumer_are_format_1() {
+    let mut topology = Topology::new("orders", &Policy::default()).unwrap();
+    topology.is_ordered = true;
+    let definitions: serde_json::Value = serde_json::from_str(&topology.definitions("/")).unwrap();
+    let find = |list: &str, field: &str, name: &str| {
+        let mut all = definitions[list].as_array().unwrap().iter();
+        all.find(|it| it[field] == name).expect(name).clone()
+    };
+    let turn = serde_json::json!({
+        "x-queue-type": "quorum", "x-overflow": "reject-publish", "x-delivery-limit": 2147483647,
+    });
+    let mut ordered = turn.clone();
+    ordered["x-single-active-consumer"] = true.into();
+    ordered["x-consumer-timeout"] = 90_000_000.into();
+    ordered["x-dead-letter-exchange"] = "orders.dlx".into();
+    ordered["x-dead-letter-strategy"] = "at-least-once".into();
+    assert_eq!(
+        find("queues", "name", "orders.wait.turn")["arguments"],
+        turn
+    );
+    assert_eq!(
+        find("queues", "name", "orders.wait.ordered")["arguments"],
+        ordered
+    );
+    let sign = find("bindings", "source", "orders.return.ordered");
+    assert_eq!(sign["destination"], "orders.wait.ordered");
+}
+
+#[test]
 fn no_setting_of_the_policy_changes_the_work_queue() {
     let other = Policy::default()
         .backoff("1s".parse().unwrap())

@@ -29,7 +29,6 @@ pub(super) async fn hold(
     driver: &Arc<Driver>,
     taken: Taken,
     turn: &watch::Sender<Turn>,
-    log: &LogOnce,
 ) -> Result<(), Error> {
     let Taken {
         channel,
@@ -60,7 +59,6 @@ pub(super) async fn hold(
                 .map_err(short)??;
         }
         driver.update(None, |engine| engine.order.iter_mut().for_each(Order::open));
-        log.over();
         info!(queue = queue.name(), backlog, "this worker has the turn");
         turn.send_replace(Turn::Ours(OurTurn {
             connection: connection.clone(),

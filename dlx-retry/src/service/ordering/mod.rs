@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 pub(super) use self::earlier::empty_earlier_ordered_queue;
 use self::take::Taker;
 use super::driver::Driver;
+use super::health::Status;
 use super::log_once::LogOnce;
 use super::suspects::FIRST_PATIENCE;
 use crate::engine::{Engine, Keyed, Source};
@@ -41,6 +42,9 @@ enum Turn {
     Unknown,
     SomeoneElses,
     Ours(OurTurn),
+    /// The broker cannot be asked just now.
+    OutOfReach,
+    /// At start-up, for what waiting cannot mend.
     Refused(Error),
 }
 
@@ -66,15 +70,16 @@ impl Ordering {
         }
     }
 
-    /// Waits for the turn, and calls `stands_by` if that is because someone else has it.
-    pub(crate) async fn our_turn(&self, stands_by: impl Fn()) -> Result<OurTurn, Error> {
+    /// Waits for the turn, and tells `show` why whenever that changes.
+    pub(crate) async fn our_turn(&self, show: impl Fn(Status)) -> Result<OurTurn, Error> {
         let mut turns = self.turn.subscribe();
         loop {
             let turn = turns.borrow_and_update().clone();
             match turn {
                 Turn::Ours(turn) if !turn.ended.is_cancelled() => return Ok(turn),
                 Turn::Refused(error) => return Err(error),
-                Turn::SomeoneElses => stands_by(),
+                Turn::SomeoneElses => show(Status::Standby),
+                Turn::OutOfReach => show(Status::Reconnecting),
                 Turn::Ours(_) | Turn::Unknown => {}
             }
             let _ = turns.changed().await;
@@ -135,7 +140,7 @@ pub(super) async fn keep_turn(driver: Arc<Driver>) {
         return;
     };
     let log = LogOnce::new(driver.queue.name(), "the ordered queue can be read again");
-    let (mut taker, mut failures) = (Taker::new(&driver, &ordering.turn), 0);
+    let (mut taker, mut failures) = (Taker::new(&driver, &ordering.turn, &log), 0);
     while let Some(taken) = driver
         .stop
         .run_until_cancelled(Box::pin(taker.take()))
@@ -144,11 +149,14 @@ pub(super) async fn keep_turn(driver: Arc<Driver>) {
         let held = match taken {
             Ok(taken) => {
                 failures = failures.min(2);
-                Box::pin(hold::hold(&driver, taken, &ordering.turn, &log)).await
+                Box::pin(hold::hold(&driver, taken, &ordering.turn)).await
             }
-            Err(error) if error.is_transient() => Err(error),
-            Err(error) => {
+            Err(error) if taker.is_starting() && !error.is_transient() => {
                 ordering.turn.send_replace(Turn::Refused(error.clone()));
+                Err(error)
+            }
+            Err(error) => {
+                ordering.turn.send_replace(Turn::OutOfReach);
                 Err(error)
             }
         };
@@ -156,10 +164,10 @@ pub(super) async fn keep_turn(driver: Arc<Driver>) {
             if error.kind() == ErrorKind::NotFound {
                 driver.queue.request_repair();
             }
-            // Whoever consumes the work queue reports an unreachable broker.
-            if !error.is_transient() {
-                log.report("cannot read the ordered queue", &error);
-            }
+            log.report(
+                "cannot read the ordered queue, and will keep trying",
+                &error,
+            );
             driver.queue.control.renew_after(&error).await;
             let pause = sleep(pause_after(failures));
             driver.stop.run_until_cancelled(pause).await;

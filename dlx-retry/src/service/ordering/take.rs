@@ -18,6 +18,7 @@ use tracing::{info, warn};
 use super::Turn;
 use crate::model::{Error, ErrorKind};
 use crate::service::driver::Driver;
+use crate::service::log_once::LogOnce;
 use crate::transport::{Channel, Connection, Consume, Deliveries, Request};
 
 /// Between a standby's looks, on average.
@@ -36,6 +37,8 @@ const NODE_GIVEN_UP: Duration = Duration::from_secs(60);
 pub(super) struct Taker<'a> {
     driver: &'a Arc<Driver>,
     turn: &'a watch::Sender<Turn>,
+    log: &'a LogOnce,
+    has_stood_by: bool,
     has_had_turn: bool,
     /// Whether a visit leaves the work queue as it was. An auto-delete one would be deleted.
     may_visit_work_queue: Option<bool>,
@@ -66,13 +69,24 @@ enum Found {
 }
 
 impl<'a> Taker<'a> {
-    pub(super) fn new(driver: &'a Arc<Driver>, turn: &'a watch::Sender<Turn>) -> Self {
+    pub(super) fn new(
+        driver: &'a Arc<Driver>,
+        turn: &'a watch::Sender<Turn>,
+        log: &'a LogOnce,
+    ) -> Self {
         Self {
             driver,
             turn,
+            log,
+            has_stood_by: false,
             has_had_turn: false,
             may_visit_work_queue: None,
         }
+    }
+
+    /// Whether it has neither had the turn nor stood by.
+    pub(super) fn is_starting(&self) -> bool {
+        !self.has_stood_by && !self.has_had_turn
     }
 
     pub(super) async fn take(&mut self) -> Result<Taken, Error> {
@@ -96,6 +110,7 @@ impl<'a> Taker<'a> {
             };
             if is_free && let Some(taken) = self.try_to_take(lasted).await? {
                 self.has_had_turn = true;
+                self.log.over();
                 return Ok(taken);
             }
             if lasted >= LASTING {
@@ -106,8 +121,10 @@ impl<'a> Taker<'a> {
         }
     }
 
-    fn note_change(&self, found: Found) {
+    fn note_change(&mut self, found: Found) {
         if !matches!(found, Found::Free(_)) {
+            self.has_stood_by = true;
+            self.log.over();
             self.turn.send_replace(Turn::SomeoneElses);
         }
         if found == Found::AnotherHasTheTurn {
