@@ -1,10 +1,11 @@
 //! Three kinds of event on one queue. Each order's events take effect in order, through retries.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
-use dlx_retry::{Attempt, Exchange, Json, Message, Queue, Router, State, Worker, dead_letter};
+use dlx_retry::{Exchange, Json, Message, Queue, Router, State, Worker, dead_letter};
 use dlx_retry_examples::Stage;
 
 const QUEUE: &str = "dlx-orders";
@@ -20,15 +21,8 @@ async fn created(Json(event): Json<Event>, State(orders): State<Orders>) -> Resu
 }
 
 #[dead_letter(backoff = "2s", retries = 10, timeout = "20s")]
-async fn paid(
-    Json(event): Json<Event>,
-    attempt: Attempt,
-    State(orders): State<Orders>,
-) -> Result<()> {
-    ensure!(
-        event.order != 1 || attempt.number() > 1,
-        "the bank timed out"
-    );
+async fn paid(Json(event): Json<Event>, State(orders): State<Orders>) -> Result<()> {
+    ask_the_bank()?;
     orders.advance(event.order, Step::Paid)
 }
 
@@ -48,23 +42,29 @@ async fn main() -> Result<()> {
         .ordered_by(|message: &Message| message.extract::<Json<Event>>().ok().map(|it| it.order))
         .state(orders.clone());
     let script = async {
-        let keys = ["order.created", "order.paid", "order.shipped"];
-        // Order 2 overtakes order 1, whose payment is retried. No route takes the last event.
-        let events = [1, 2]
-            .into_iter()
-            .flat_map(|order| keys.map(|key| (key, order)));
-        for (key, order) in events.chain([("order.reviewed", 2)]) {
-            (stage.publish_to("dlx-events", key, format!(r#"{{"order":{order}}}"#))).await?;
+        for order in [1, 2] {
+            // No route takes the last of these.
+            for step in ["created", "paid", "shipped", "reviewed"] {
+                let (key, body) = (format!("order.{step}"), format!(r#"{{"order":{order}}}"#));
+                stage.publish_to("dlx-events", &key, body).await?;
+            }
         }
         orders.until_shipped(2).await;
+        stage.show_parked(QUEUE).await?;
         stage.show_parked(QUEUE).await.map(drop)
     };
-    stage
-        .run(Worker::new(&stage.url).consume(consumer), script)
-        .await
+    let worker = Worker::new(&stage.url).consume(consumer);
+    stage.run(worker, script).await
 }
 
 // The business logic.
+
+/// It fails once, so that one order waits for a retry while the other goes on.
+fn ask_the_bank() -> Result<()> {
+    static IS_UP: AtomicBool = AtomicBool::new(false);
+    ensure!(IS_UP.swap(true, Ordering::Relaxed), "the bank timed out");
+    Ok(())
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 enum Step {
