@@ -103,14 +103,16 @@ fn batch_checks(function: &Function, settings: &Settings) -> TokenStream {
         });
     }
     if function.signature.inputs.len() > 1 {
+        let mut has_had_batch = quote!(false);
         for ty in function.argument_types() {
-            let is_shared = is(quote!(IS_SHARED), ty);
+            let (is_shared, is_batch) = (is(quote!(IS_SHARED), ty), is(quote!(IS_BATCH), ty));
             checks.extend(quote_spanned! {ty.span()=>
                 const _: () = ::core::assert!(
-                    #is_shared || !#takes_batch,
-                    "this is about one message, so it cannot stand beside a `Batch`; take `Batch<Message>`, and extract it from each"
+                    #is_shared || !#takes_batch || (#is_batch && !(#has_had_batch)),
+                    "beside a `Batch`, a handler can take only what all its items share; put this inside the batch, as in `Batch<(Message, Json<T>)>`"
                 );
             });
+            has_had_batch.extend(quote!(|| #is_batch));
         }
     }
     if checks.is_empty() {
@@ -118,7 +120,7 @@ fn batch_checks(function: &Function, settings: &Settings) -> TokenStream {
     }
     // A type that is no extractor has its error already, so the trait gives it harmless answers.
     quote! {
-        #[allow(dead_code)]
+        #[allow(dead_code, unused_parens)]
         const _: () = {
             struct __Argument<T>(T);
             impl<T: ::dlx_retry::FromMessage> __Argument<T> {

@@ -76,7 +76,8 @@ pub fn check_batch(size: usize) -> Result<(), Mistake> {
 
 /// Checks how long a batch waits to fill.
 pub fn check_linger(linger: Duration) -> Result<(), Mistake> {
-    check_length("`linger`", linger, MAX_LINGER)
+    // Zero takes only those that have already arrived.
+    check_length("`linger`", linger.max(Duration::from_millis(1)), MAX_LINGER)
 }
 
 fn check_length(what: &str, length: Duration, longest: Duration) -> Result<(), Mistake> {

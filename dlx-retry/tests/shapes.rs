@@ -155,6 +155,7 @@ async fn a_batch_handler_can_be_called_with_a_vec() {
 async fn what_cannot_work_is_refused_with_the_reason() {
     let (usual, router) = (Policy::default, Router::new);
     let mixes = |_: Batch<String>, _: Attempt| async { anyhow::Ok(()) };
+    let two = |_: Batch<String>, _: Batch<Message>| async { anyhow::Ok(()) };
     let unannounced = |it: Message| async move { it.extract::<Batch<String>>().map(drop) };
     let replies = |_: Batch<String>, it: Publisher| async move { it.reply("done").await };
     let shadowed = router()
@@ -188,6 +189,7 @@ async fn what_cannot_work_is_refused_with_the_reason() {
             paid::on("q").policy(usual().batch(10)),
             "for a handler that takes a `Batch<T>`",
         ),
+        (Route::new(usual(), two).on("q"), "beside a `Batch`"),
         (Route::new(usual(), mixes).on("q"), "beside a `Batch`"),
         (
             Consumer::new("q", usual(), unannounced),

@@ -17,6 +17,11 @@ async fn one_message_beside_it(_: Rows, _: State<u8>, _attempt: Attempt) -> Resu
     Ok(())
 }
 
+#[dead_letter]
+async fn two_batches(_: Rows, _: Batch<Attempt>) -> Result<(), String> {
+    Ok(())
+}
+
 #[dead_letter(batch = 0)]
 async fn empty(_: Rows) -> Result<(), String> {
     Ok(())

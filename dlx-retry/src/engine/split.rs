@@ -51,11 +51,6 @@ impl<T, E: Clone> Split<T, E> {
         self.add(items, Some(error));
     }
 
-    /// For items that a call left unseen.
-    pub(crate) fn call_again(&mut self, items: Vec<T>) {
-        self.add(items, None);
-    }
-
     /// The items that have no result of their own, each with the error that it last shared.
     pub(crate) fn into_rest(self) -> impl Iterator<Item = (T, Option<E>)> {
         let parts = self.parts.into_iter();

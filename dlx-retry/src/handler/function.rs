@@ -39,8 +39,9 @@ impl<E: Into<BoxError> + 'static> HandlerResult for Result<(), E> {
 pub trait Handler<Arguments>: Send + Sync + 'static {
     #[doc(hidden)]
     const TAKES_BATCH: bool = false;
+    /// How many of its arguments are not the same for every message. A batch is one.
     #[doc(hidden)]
-    const TAKES_ONLY_SHARED: bool = false;
+    const UNSHARED: usize = 0;
 
     /// Extracts the arguments and runs the function.
     fn call(&self, message: Message) -> BoxFuture<'static, Result<(), BoxError>>;
@@ -59,7 +60,7 @@ macro_rules! handlers {
             Run: Future<Output: HandlerResult> + Send + 'static,
         {
             const TAKES_BATCH: bool = false $(|| $argument::IS_BATCH)*;
-            const TAKES_ONLY_SHARED: bool = true $(&& $argument::IS_SHARED)*;
+            const UNSHARED: usize = 0 $(+ !$argument::IS_SHARED as usize)*;
 
             fn call(&self, message: Message) -> BoxFuture<'static, Result<(), BoxError>> {
                 let start = || Ok::<_, BoxError>(self($(message.extract::<$argument>()?),*));

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -30,6 +30,8 @@ struct Inner {
     route_number: usize,
     /// Set if it stands for a batch.
     items: Option<Arc<Items>>,
+    /// For an item of a batch: the message of the call that it is in.
+    batch_call: Mutex<Weak<Inner>>,
     start: Mutex<Start>,
 }
 
@@ -56,18 +58,17 @@ impl Message {
         Self::of(received, route_number, attempt, context, None)
     }
 
-    /// A copy of this one, for a call with the batch that it is the first of.
+    /// The message for a call with the batch that this is the first of. It is empty, so that no
+    /// layer can take what it learns of the call for what became of one item.
     pub(crate) fn standing_for(&self, items: Arc<Items>) -> Self {
-        let (inner, first) = (&*self.0, self.received());
-        let received = Received::new(first.id, first.delivery.clone(), first.history.clone());
-        let context = inner.context.clone();
-        Self::of(
-            received,
-            inner.route_number,
-            inner.attempt,
-            context,
-            Some(items),
-        )
+        let inner = &*self.0;
+        let empty = Received::new(inner.received.id, Default::default(), Default::default());
+        let (context, batch) = (inner.context.clone(), Some(items.clone()));
+        let call = Self::of(empty, inner.route_number, inner.attempt, context, batch);
+        for item in items.messages() {
+            *lock(&item.0.batch_call) = Arc::downgrade(&call.0);
+        }
+        call
     }
 
     fn of(
@@ -85,6 +86,7 @@ impl Message {
             cancellation_taken: AtomicBool::new(false),
             route_number,
             items,
+            batch_call: Mutex::default(),
             start: Mutex::new(Start::WithTheCall),
         }))
     }
@@ -171,6 +173,9 @@ impl Message {
     }
 
     pub(crate) fn take_cancellation(&self) -> CancellationToken {
+        if let Some(call) = lock(&self.0.batch_call).upgrade() {
+            return Self(call).take_cancellation();
+        }
         self.0.cancellation_taken.store(true, Ordering::Relaxed);
         self.0
             .cancellation

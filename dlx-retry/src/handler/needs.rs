@@ -7,7 +7,7 @@ use crate::model::{Error, Policy};
 pub(crate) struct Needs {
     states: Vec<StateType>,
     pub(super) takes_batch: bool,
-    /// Whether one argument is a batch, and another is about a single message.
+    /// Whether one argument is a batch, and another is a batch too or about a single message.
     mixes: bool,
 }
 
@@ -16,7 +16,7 @@ impl Needs {
         Self {
             states: H::states(),
             takes_batch: H::TAKES_BATCH,
-            mixes: H::TAKES_BATCH && !H::TAKES_ONLY_SHARED,
+            mixes: H::TAKES_BATCH && H::UNSHARED > 1,
         }
     }
 
@@ -29,7 +29,8 @@ impl Needs {
         if self.mixes {
             return Err(Error::invalid(
                 "beside a `Batch`, a handler can take only what all its items share, such as \
-                 `State`; put the other argument inside the batch, as in `Batch<Message>`",
+                 `State`; put the other argument inside the batch, as in \
+                 `Batch<(Message, Json<T>)>`",
             ));
         }
         if policy.asks_for_batches() && !self.takes_batch {

@@ -1,6 +1,7 @@
 //! Reads a [`Policy`] and a [`Backoff`] from configuration.
 
 use std::fmt;
+use std::str::FromStr;
 use std::time::Duration;
 
 use dlx_retry_syntax::{limits, parse_duration, parse_jitter};
@@ -13,18 +14,19 @@ use super::{Backoff, Policy};
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as { retries = 3 }")]
 struct Written {
-    retries: Option<u32>,
+    retries: Option<Scalar>,
     backoff: Option<Backoff>,
     jitter: Option<Scalar>,
     timeout: Option<Scalar>,
-    crashes: Option<u32>,
+    crashes: Option<Scalar>,
     #[serde(alias = "max-age")]
     max_age: Option<Scalar>,
-    batch: Option<usize>,
+    batch: Option<Scalar>,
     linger: Option<Scalar>,
 }
 
-/// Taken as text, so that `timeout = 30` is told which units there are.
+/// Taken as text, so that `timeout = 30` is told which units there are. Environment variables give
+/// every value as text.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected text such as \"30s\", or a number")]
 enum Scalar {
@@ -46,11 +48,15 @@ impl Scalar {
         parse_duration(&self.text()).map_err(|mistake| format!("{key}: {mistake}"))
     }
 
-    /// Environment variables give `true` as text.
+    fn count<T: FromStr>(self, key: &str) -> Result<T, String> {
+        let count = self.text().trim().parse();
+        count.map_err(|_| format!("{key}: write a whole number, such as 3"))
+    }
+
     fn jitter(self) -> Result<f64, String> {
-        match self.text().trim() {
-            "true" => Ok(limits::DEFAULT_JITTER),
-            "false" => Ok(0.0),
+        match self.text().trim().to_lowercase().as_str() {
+            "true" | "on" | "yes" => Ok(limits::DEFAULT_JITTER),
+            "false" | "off" | "no" => Ok(0.0),
             share => parse_jitter(share).map_err(|mistake| mistake.to_string()),
         }
     }
@@ -62,12 +68,12 @@ impl Written {
         let usual = Policy::default();
         let policy = Policy {
             backoff: self.backoff.unwrap_or(usual.backoff),
-            retries: self.retries,
+            retries: self.retries.map(|it| it.count("retries")).transpose()?,
             jitter: self.jitter.map_or(Ok(usual.jitter), Scalar::jitter)?,
             timeout: duration(self.timeout, "timeout")?.unwrap_or(usual.timeout),
-            crashes: self.crashes.unwrap_or(usual.crashes),
+            crashes: (self.crashes).map_or(Ok(usual.crashes), |it| it.count("crashes"))?,
             max_age: duration(self.max_age, "max_age")?.unwrap_or(usual.max_age),
-            batch: self.batch,
+            batch: self.batch.map(|it| it.count("batch")).transpose()?,
             linger: duration(self.linger, "linger")?,
         };
         policy.check().map_err(|error| error.to_string())?;
@@ -135,10 +141,10 @@ mod tests {
             (json!("1s, 1 min"), json!(0.25)),
             (json!(["1s", "1m"]), json!("25%")),
             (json!("1s,60s"), json!(true)),
-            (json!("1s,1m"), json!("true")),
+            (json!("1s,1m"), json!("On")),
         ] {
             let written = json!({
-                "retries": 4, "backoff": backoff, "jitter": jitter, "timeout": "30s",
+                "retries": "4", "backoff": backoff, "jitter": jitter, "timeout": "30s",
                 "crashes": 2, "max_age": "2h", "batch": 50, "linger": "0.5s",
             });
             assert_eq!(from_value::<Policy>(written).unwrap(), wanted);
@@ -155,6 +161,7 @@ mod tests {
             (json!({"backoff": [5, 30]}), "needs a unit"),
             (json!({"backoff": 5}), "delays with their units"),
             (json!({"jitter": 25}), "jitter"),
+            (json!({"retries": 1.5}), "retries: write a whole number"),
             (json!({"crashes": 0}), "`crashes` is from 1"),
             (json!({"batch": 0}), "`batch` is from 1"),
         ] {

@@ -19,8 +19,8 @@ use crate::model::{Backoff, Error};
 /// # Ok::<(), dlx_retry::Error>(())
 /// ```
 ///
-/// With serde it reads the attribute's keys and `max_age`, all optional. An unknown key or a bad
-/// value is an error at once.
+/// With serde it reads the attribute's keys and `max_age`, all optional. A bad value is an error at
+/// once, and so is an unknown key, unless `#[serde(flatten)]` hides it.
 ///
 /// ```
 /// let json = r#"{ "backoff": "1s, 10s", "retries": 5, "timeout": "30s" }"#;
@@ -126,7 +126,9 @@ impl Policy {
     }
 
     pub(crate) fn linger_time(&self) -> Duration {
-        self.linger.unwrap_or(Duration::from_millis(200))
+        let linger = self.linger.unwrap_or(Duration::from_millis(200));
+        // Deliveries that arrive together still need a moment to join.
+        linger.max(Duration::from_millis(1))
     }
 
     pub(crate) fn retry_limit(&self) -> u32 {

@@ -9,6 +9,7 @@ use super::call::{Answer, Call};
 use super::driver::Driver;
 use crate::engine::{Fault, Split};
 use crate::handler::{ItemFailure, Items, Message, attempt_span, record_failure};
+use crate::model::Error;
 use crate::support::now;
 
 /// Dropping it unanswered says that it was interrupted.
@@ -36,6 +37,14 @@ impl Item {
     }
 }
 
+struct Called {
+    answer: Answer,
+    /// For each item, the answer that it has got by itself. It may be empty if none has.
+    own: Vec<Option<Answer>>,
+    /// Whether the handler has said which items failed.
+    names_failures: bool,
+}
+
 pub(super) async fn run_batch(driver: &Driver, items: Vec<Item>) {
     let Some(joined) = items.first().map(|item| item.joined) else {
         return;
@@ -46,7 +55,7 @@ pub(super) async fn run_batch(driver: &Driver, items: Vec<Item>) {
         let began = now();
         if !items.is_empty() {
             let called = call(driver, &items).await;
-            share_out(driver, items, called, &mut split);
+            share_out(items, called, &mut split);
         }
         // If the broker took the items back, they would start anew with no retry used, for ever.
         let after_another = (now() - joined) + (now() - began);
@@ -62,8 +71,7 @@ pub(super) async fn run_batch(driver: &Driver, items: Vec<Item>) {
     }
 }
 
-/// Gives the call's answer, and the items' own failures if the handler got to see them.
-async fn call(driver: &Driver, items: &[Item]) -> (Answer, Option<Vec<Option<ItemFailure>>>) {
+async fn call(driver: &Driver, items: &[Item]) -> Called {
     let first = &items[0];
     let route = driver.route_of(&first.message);
     let batch = (route.batch_size())
@@ -72,7 +80,7 @@ async fn call(driver: &Driver, items: &[Item]) -> (Answer, Option<Vec<Option<Ite
         Some(batch) => first.message.standing_for(batch.clone()),
         None => first.message.clone(),
     };
-    let span = attempt_span(driver.queue.name(), route.name.as_deref(), message);
+    let span = attempt_span(driver.queue.name(), route.name.as_deref(), &first.message);
     if batch.is_some() {
         span.record("messaging.batch.message_count", items.len() as i64);
     }
@@ -94,42 +102,53 @@ async fn call(driver: &Driver, items: &[Item]) -> (Answer, Option<Vec<Option<Ite
     if let Answer::Failed(fault) = &answer {
         record_failure(&span, fault.decision.kind);
     }
-    (answer, batch.and_then(|batch| batch.take_failures()))
-}
-
-/// Answers the items that the call has decided, and leaves the others to `split`.
-fn share_out(
-    driver: &Driver,
-    mut items: Vec<Item>,
-    (answer, failures): (Answer, Option<Vec<Option<ItemFailure>>>),
-    split: &mut Split<Item, Box<Fault>>,
-) {
-    let mut one_was_named = false;
-    match (failures, &answer) {
-        (_, Answer::Interrupted | Answer::Broke(_)) | (None, Answer::Failed(_)) => {}
-        // A layer has answered without the handler, and it saw only the first message.
-        (None, Answer::Succeeded) => split.call_again(items.split_off(1)),
-        (Some(failures), _) => {
-            for (item, failure) in std::mem::take(&mut items).into_iter().zip(failures) {
-                one_was_named |= matches!(failure, Some(ItemFailure::Named(_)));
-                let Some(ItemFailure::LeftOut(error) | ItemFailure::Named(error)) = failure else {
-                    items.push(item);
-                    continue;
-                };
-                let message = &item.message;
-                let own = Call { driver, message }.read(error);
-                item.answer(own);
-            }
+    let mut called = Called {
+        answer,
+        own: Vec::new(),
+        names_failures: false,
+    };
+    match (batch.map(|batch| batch.take_failures()), &called.answer) {
+        (None, _) | (_, Answer::Interrupted | Answer::Broke(_)) => {}
+        (Some(None), Answer::Failed(_)) => {}
+        (Some(None), Answer::Succeeded) => {
+            called.answer = Answer::Broke(Error::invalid(
+                "a layer returned `Ok` for a batch that nothing has read; it is given an empty \
+                 message for the whole batch, so skip single messages in the handler",
+            ));
+        }
+        (Some(Some(failures)), _) => {
+            let is_named = |it: &_| matches!(it, Some(ItemFailure::Named(_)));
+            called.names_failures = failures.iter().any(is_named);
+            let own = |failure| match failure {
+                ItemFailure::Named(_) if call.was_told_to_stop() => Answer::Interrupted,
+                ItemFailure::Named(error) | ItemFailure::LeftOut(error) => call.read(error),
+            };
+            called.own = failures.into_iter().map(|it| it.map(own)).collect();
         }
     }
-    match answer {
-        Answer::Failed(fault) if one_was_named => return split.failed_for_others(items, fault),
-        Answer::Failed(fault) if items.len() > 1 => return split.failed(items, fault),
-        Answer::Failed(ref fault) => split.failed(Vec::new(), fault.clone()),
-        Answer::Succeeded if !items.is_empty() => split.succeeded(),
-        _ => {}
-    }
+    called
+}
+
+/// Answers the items that the call has decided, and leaves the others to `split`. They are answered
+/// in their order, so that scattered failures don't look like an outage.
+fn share_out(items: Vec<Item>, called: Called, split: &mut Split<Item, Box<Fault>>) {
+    let others = items.len() - called.own.iter().flatten().count();
+    let is_decided = match called.answer {
+        Answer::Failed(_) => others == 1 && !called.names_failures,
+        _ => true,
+    };
+    let (mut own, mut undecided) = (called.own.into_iter(), Vec::new());
     for item in items {
-        item.answer(answer.clone());
+        match own.next().flatten() {
+            Some(own) => item.answer(own),
+            None if is_decided => item.answer(called.answer.clone()),
+            None => undecided.push(item),
+        }
+    }
+    match called.answer {
+        Answer::Failed(fault) if called.names_failures => split.failed_for_others(undecided, fault),
+        Answer::Failed(fault) => split.failed(undecided, fault),
+        Answer::Succeeded if others > 0 => split.succeeded(),
+        _ => {}
     }
 }

@@ -72,13 +72,7 @@ impl Call<'_> {
         self.route().metrics.attempted(started.elapsed());
         match result.unwrap_or_else(|panic| Some(Err(panicked(panic)))) {
             Some(Ok(())) => Answer::Succeeded,
-            Some(Err(_))
-                if message.is_cancellable()
-                    && message.is_cancelled()
-                    && self.driver.draining.is_cancelled() =>
-            {
-                Answer::Interrupted
-            }
+            Some(Err(_)) if self.was_told_to_stop() => Answer::Interrupted,
             Some(Err(error)) => {
                 // An inner timeout layer drops the handler, but not a job that the handler spawned.
                 message.cancel();
@@ -86,6 +80,12 @@ impl Call<'_> {
             }
             None => Answer::Interrupted,
         }
+    }
+
+    /// Whether an error may only be the handler's answer to a shutdown.
+    pub(super) fn was_told_to_stop(self) -> bool {
+        let Self { driver, message } = self;
+        message.is_cancellable() && message.is_cancelled() && driver.draining.is_cancelled()
     }
 
     /// Classifiers, `Display` and `source` are the user's code too, and may panic.
@@ -124,7 +124,10 @@ impl Call<'_> {
                 () = driver.draining.cancelled() => {}
             }
             message.cancel();
-            driver.give_up.cancelled().await;
+            // One that still waits for its route's layer has nothing to finish.
+            if !matches!(message.start(), Start::NotYet) {
+                driver.give_up.cancelled().await;
+            }
         };
         let limit = tokio::select! {
             biased;

@@ -2,6 +2,9 @@
 
 use std::sync::Mutex;
 
+use tower::layer::layer_fn;
+use tower::{ServiceExt, service_fn};
+
 use crate::prelude::*;
 
 /// A call's bodies with their attempts, and whether it succeeded.
@@ -176,23 +179,88 @@ async fn after_two_kills_the_suspects_are_still_one_batch(host: Host) {
 }
 
 #[tokio::test]
-async fn a_layer_that_answers_for_the_first_message_acks_no_other() {
+async fn a_layer_that_skips_the_handler_stops_the_consumer_and_acks_nothing() {
     let (scene, sink) = (Scene::new().await, Sink::default());
-    let skip_seen = tower::layer::layer_fn(|inner: HandlerService| {
-        tower::service_fn(move |message: Message| {
-            let inner = inner.clone();
+    let consumer = || sink.consumer(&scene.queue, only_when_full(quick(), 10), |_| None);
+    scene.start(consumer()).await.stop().await;
+    scene.publish_many("row", 10).await;
+    let skip = layer_fn(|_| {
+        service_fn(async |message: Message| {
+            ensure!(message.body().is_empty(), "it was given an item");
+            Ok(())
+        })
+    });
+    let error = refusal(scene.worker().consume(consumer().layer(skip))).await;
+    assert!(
+        error.to_string().contains("a batch that nothing has read"),
+        "{error}"
+    );
+    scene.reach_depth(&scene.queue, 10).await;
+}
+
+#[tokio::test]
+async fn a_layer_that_reads_the_batch_afterwards_erases_no_failure() {
+    let scene = Scene::new().await;
+    let handler = async |numbers: Batch<(Message, Json<i32>)>| {
+        numbers.fail(0, Failure::permanent(body(&numbers[0].0)));
+        anyhow::Ok(())
+    };
+    let audit = layer_fn(|inner: HandlerService| {
+        service_fn(move |message: Message| {
+            let called = inner.clone().oneshot(message.clone());
             async move {
-                match body(&message).as_str() {
-                    "row 0" => Ok(()),
-                    _ => tower::ServiceExt::oneshot(inner, message).await,
-                }
+                called.await.and(
+                    message
+                        .extract::<Batch<Message>>()
+                        .map(drop)
+                        .map_err(Into::into),
+                )
             }
         })
     });
-    let consumer = sink.consumer(&scene.queue, only_when_full(quick(), 10), |_| None);
-    let running = scene.start(consumer.layer(skip_seen)).await;
-    scene.publish_many("row", 10).await;
-    sink.store(9).await;
+    let consumer = Consumer::new(&scene.queue, only_when_full(quick(), 3), handler);
+    let running = scene.start(consumer.layer(audit)).await;
+    for body in ["x", "1", "2"] {
+        scene.publish(body).await;
+    }
+    let parked = vec![scene.parked().await.data, scene.parked().await.data];
+    assert_eq!(sorted(parked), [b"1", b"x"]);
     scene.finish(running).await;
-    assert_eq!(sink.sizes(), [9]);
+}
+
+#[apply(on_both_hosts)]
+async fn items_that_fail_because_an_items_cancellation_fired_cost_no_attempt(host: Host) {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let noted = calls.clone();
+    let handler = move |batch: Batch<(Message, Cancellation)>| {
+        noted.note(&batch[0].0);
+        async move {
+            batch[2].1.cancelled().await;
+            (1..batch.len()).for_each(|index| batch.fail(index, "stopped early"));
+            anyhow::Ok(())
+        }
+    };
+    let consumer = Consumer::new(&scene.queue, only_when_full(quick().retries(0), 5), handler);
+    let running = scene.start_in(host, consumer).await;
+    scene.publish_many("row", 5).await;
+    calls.reach(1).await;
+    running.stop().await;
+    scene.reach_depth(&scene.queue, 4).await;
+    assert_eq!(scene.depth(&scene.name("parked")).await, 0);
+}
+
+#[tokio::test]
+async fn scattered_failures_that_are_named_cause_no_pause() {
+    let scene = Scene::new().await;
+    let handler = async |rows: Batch<String>| {
+        let bad = (0..rows.len()).filter(|index| rows[*index].ends_with('0'));
+        bad.for_each(|index| rows.fail(index, "declined"));
+        anyhow::Ok(())
+    };
+    let consumer = Consumer::new(&scene.queue, only_when_full(policy("1h"), 100), handler);
+    let running = scene.start(consumer.pause_on_outage(5)).await;
+    scene.publish_many("row", 300).await;
+    scene.reach_depth(&scene.name("retry.1.1h"), 30).await;
+    scene.finish(running).await;
+    assert_eq!(scene.logs("paused"), [""; 0]);
 }

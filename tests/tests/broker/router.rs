@@ -1,7 +1,7 @@
 //! Several kinds of message on one queue.
 
 use metrics_exporter_prometheus::PrometheusBuilder;
-use tower::limit::ConcurrencyLimitLayer;
+use tower::limit::{ConcurrencyLimitLayer, RateLimitLayer};
 
 use crate::prelude::*;
 
@@ -124,6 +124,23 @@ async fn a_route_that_is_not_ready_holds_up_no_other_and_uses_no_timeout(host: H
     slow.reach(10).await;
     scene.finish(running).await;
     assert_eq!(slow.attempts(), [1; 10]);
+}
+
+#[tokio::test]
+async fn a_shutdown_starts_nothing_that_waits_for_a_routes_layer() {
+    let (scene, [limited, other]) = (Scene::new().await, [(); 2].map(|()| Calls::default()));
+    let rarely = RateLimitLayer::new(1, Duration::from_secs(20));
+    let router = Router::new().route("limited", route(&limited, quick()).layer(rarely));
+    let running = scene
+        .start(router.fallback(route(&other, quick())).on(bound(&scene)))
+        .await;
+    for key in ["limited", "limited", "limited", "other"] {
+        send(&scene, key, "good").await;
+    }
+    other.reach(1).await;
+    running.stop().await;
+    assert_eq!(limited.count(), 1);
+    scene.reach_depth(&scene.queue, 2).await;
 }
 
 #[tokio::test]

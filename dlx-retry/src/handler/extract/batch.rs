@@ -29,9 +29,9 @@ use crate::support::lock;
 /// in an outage, all that is left waits for its retry. No message is parked or discarded for an
 /// error that it didn't get alone.
 ///
-/// Beside it a handler can take only what all the items share: [`State`](crate::State),
+/// `T` can be a tuple, as in `Batch<(Message, Json<Row>)>`. Beside it a handler can take only what all the items share: [`State`](crate::State),
 /// [`Publisher`](crate::Publisher) and [`Cancellation`](crate::Cancellation). Layers and the timeout
-/// act on each call, and a layer sees the batch's first message.
+/// act on each call. A layer is given an empty message, from which it can extract the batch.
 ///
 /// For a unit test, make one from a `Vec`.
 pub struct Batch<T> {
@@ -80,10 +80,8 @@ impl<T> Batch<T> {
     /// If there is no such item.
     pub fn fail(&self, index: usize, error: impl Into<BoxError> + 'static) {
         let (number, error) = (self.numbers[index], boxed(error));
-        if let Some(items) = &self.items
-            && let Some(failures) = &mut *lock(&items.failures)
-        {
-            failures[number] = Some(ItemFailure::Named(error));
+        if let Some(items) = &self.items {
+            items.fail(number, ItemFailure::Named(error));
         }
     }
 }
@@ -91,7 +89,6 @@ impl<T> Batch<T> {
 impl<T: FromMessage> FromMessage for Batch<T> {
     type Rejection = Failure;
 
-    const IS_SHARED: bool = true;
     const IS_BATCH: bool = true;
 
     fn from_message(message: &Message) -> Result<Self, Failure> {
@@ -101,17 +98,22 @@ impl<T: FromMessage> FromMessage for Batch<T> {
                  or with `into_service`, and have it as an argument or name it in `requires`",
             ))));
         };
-        let (mut values, mut numbers, mut failures) = (Vec::new(), Vec::new(), Vec::new());
+        // A layer may extract it too, or call again. No failure is forgotten for that.
+        let (mut values, mut numbers) = (Vec::new(), Vec::new());
         for (number, item) in items.messages.iter().enumerate() {
-            let extracted = item.extract().map(|value| {
-                values.push(value);
-                numbers.push(number);
-            });
-            failures.push(extracted.err().map(|it| ItemFailure::LeftOut(it.into())));
+            if items.with_failure(number, |failure| failure.is_some()) {
+                continue;
+            }
+            match item.extract() {
+                Ok(value) => {
+                    values.push(value);
+                    numbers.push(number);
+                }
+                Err(error) => items.fail(number, ItemFailure::LeftOut(error.into())),
+            }
         }
-        *lock(&items.failures) = Some(failures);
         if values.is_empty() {
-            return Err(Failure::permanent("no item of the batch can be decoded"));
+            return Err(Failure::permanent("every item of the batch has failed"));
         }
         Ok(Self {
             values,
@@ -131,6 +133,23 @@ impl Items {
             messages,
             failures: Mutex::default(),
         })
+    }
+
+    pub(in crate::handler) fn messages(&self) -> &[Message] {
+        &self.messages
+    }
+
+    fn fail(&self, number: usize, failure: ItemFailure) {
+        self.with_failure(number, |slot| *slot = Some(failure));
+    }
+
+    fn with_failure<T>(
+        &self,
+        number: usize,
+        change: impl FnOnce(&mut Option<ItemFailure>) -> T,
+    ) -> T {
+        let none_yet = || self.messages.iter().map(|_| None).collect();
+        change(&mut lock(&self.failures).get_or_insert_with(none_yet)[number])
     }
 
     /// One for each item, or `None` if the handler never took them.

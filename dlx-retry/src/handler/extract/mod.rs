@@ -17,7 +17,7 @@ pub use self::cancellation::Cancellation;
 pub use self::json::Json;
 pub use self::publisher::Publisher;
 pub use self::state::{State, StateType};
-use crate::handler::{Attempt, Message};
+use crate::handler::{Attempt, Failure, Message};
 
 /// A type that can be a handler's argument.
 ///
@@ -42,7 +42,7 @@ use crate::handler::{Attempt, Message};
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not an extractor, so it cannot be a handler's argument",
     label = "not an extractor",
-    note = "take `Json<{Self}>` to decode the body or `State<{Self}>` for a shared value, or implement `FromMessage`"
+    note = "take `Json<{Self}>` to decode the body, `State<{Self}>` for a shared value or `Batch<T>` for many messages, or implement `FromMessage`"
 )]
 pub trait FromMessage: Sized {
     /// Why it could not be extracted.
@@ -110,3 +110,22 @@ impl<T: FromMessage, E: From<T::Rejection>> FromMessage for Result<T, E> {
         T::states()
     }
 }
+
+macro_rules! tuples {
+    ($(($($part:ident)*))*) => {$(
+        /// Each part from the same message, as for the items of a [`Batch`].
+        impl<$($part: FromMessage),*> FromMessage for ($($part,)*) {
+            type Rejection = Failure;
+
+            fn from_message(message: &Message) -> Result<Self, Failure> {
+                Ok(($(message.extract::<$part>()?,)*))
+            }
+
+            fn states() -> Vec<StateType> {
+                [$($part::states()),*].concat()
+            }
+        }
+    )*};
+}
+
+tuples!((A B) (A B C));

@@ -15,7 +15,7 @@ use crate::support::now;
 
 type Running = BoxFuture<'static, Result<(), BoxError>>;
 
-/// It is always ready, so that one route that isn't holds up no other.
+/// It is always ready, so that other routes' messages start while one route isn't.
 pub(super) fn service(routes: Vec<Inner>) -> HandlerService {
     let routes = Vec::from_iter(routes.into_iter().map(|it| Arc::new(Mutex::new(it))));
     HandlerService::from_fn(move |message| {
