@@ -14,7 +14,9 @@ use crate::format::record::Delivery;
 use crate::model::{Counts, Error, ErrorKind};
 use crate::service::{AckSink, Acker, ChannelScope, DeadLetter, Driver, OurTurn, watchdog};
 use crate::support::{now, step_aside};
-use crate::transport::{Channel, Connection, Consume, Deliveries, Request, Version};
+use crate::transport::{
+    BROKERS_PATIENCE, Channel, Connection, Consume, Deliveries, Request, Version, true_counts,
+};
 
 /// Redeliveries come first, and with none by now the queue has none.
 const FIRST_DELIVERIES: Duration = Duration::from_millis(250);
@@ -27,8 +29,6 @@ const QUIET_PATIENCE: Duration = Duration::from_secs(2);
 /// Past this many acks in flight to a quorum queue, the broker's channel keeps the rest to send
 /// later, and drops them if it is closed first.
 const BROKERS_ACK_WINDOW: u16 = 32;
-/// The broker reports no consumers for a quorum queue that takes longer than this to answer.
-const BROKERS_PATIENCE: Duration = Duration::from_millis(250);
 /// How long the end waits for a quorum queue to apply the last acks.
 const ACKS_PATIENCE: Duration = Duration::from_secs(10);
 const FIRST_TO_CANCEL_ON_TIMEOUT: Version = Version([4, 3, 0]);
@@ -290,13 +290,9 @@ async fn acks_applied(connection: &Connection, queue: &str, consumers_before: u3
     }
 }
 
-/// Asks until the queue itself answers. Gives `None` if we may not look.
+/// Gives `None` if we may not look.
 async fn counts(connection: &Connection, queue: &str) -> Option<Counts> {
-    loop {
-        let asked = now();
-        let found = connection.find_queue(queue).await.ok()?;
-        if found.consumers > 0 || now() - asked < BROKERS_PATIENCE {
-            return Some(found);
-        }
-    }
+    true_counts(u32::MAX, || connection.find_queue(queue))
+        .await
+        .ok()
 }

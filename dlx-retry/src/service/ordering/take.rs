@@ -19,10 +19,11 @@ use super::Turn;
 use crate::model::{Error, ErrorKind};
 use crate::service::driver::Driver;
 use crate::service::log_once::LogOnce;
-use crate::transport::{Channel, Connection, Consume, Deliveries, Request};
+use crate::transport::{Channel, Connection, Consume, Deliveries, Request, true_counts};
 
 /// Between a standby's looks, on average.
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+const COUNT_TRIES: u32 = 5;
 const MOMENT: Duration = Duration::from_millis(20);
 /// For a new leader to be elected, where we cannot ask whether there is one.
 const ELECTION: Duration = Duration::from_secs(2);
@@ -166,12 +167,14 @@ impl<'a> Taker<'a> {
     async fn look(&self) -> Result<Found, Error> {
         let queue = &self.driver.queue;
         let counts = async |name| {
-            (queue.counts(name).await).map_err(|error| match error.kind() {
-                ErrorKind::Permission => error.advise(
-                    "`ordered_by` has to count the queue's consumers; grant read and configure \
+            (true_counts(COUNT_TRIES, || queue.counts(name)).await).map_err(|error| {
+                match error.kind() {
+                    ErrorKind::Permission => error.advise(
+                        "`ordered_by` has to count the queue's consumers; grant read and configure \
                      permission on it",
-                ),
-                _ => error,
+                    ),
+                    _ => error,
+                }
             })
         };
         let names = &queue.topology.names;
@@ -269,12 +272,18 @@ impl<'a> Taker<'a> {
         };
         let deliveries = consume(queue).await?;
         consume(&names.turn).await?;
-        let claims = channel.request(Request::FindQueue(&names.turn)).await?;
+        let claims = true_counts(COUNT_TRIES, || {
+            channel.request(Request::FindQueue(&names.turn))
+        })
+        .await?;
         let mut is_ours = claims.consumers == vacancy.leftovers + 1;
         if is_ours && self.driver.calls.is_some() && !self.has_had_turn {
             // Another loop may have had the turn, lost it at once, and be about to subscribe.
             sleep(SUBSCRIBING).await;
-            is_ours = self.driver.queue.counts(&names.work).await?.consumers <= vacancy.leftovers;
+            is_ours = true_counts(COUNT_TRIES, || self.driver.queue.counts(&names.work))
+                .await?
+                .consumers
+                <= vacancy.leftovers;
         }
         Ok(is_ours.then_some(Taken {
             channel,
