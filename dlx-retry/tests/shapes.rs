@@ -189,6 +189,10 @@ async fn what_cannot_work_is_refused_with_the_reason() {
             paid::on("q").policy(usual().batch(10)),
             "for a handler that takes a `Batch<T>`",
         ),
+        (
+            paid::on("q").ordered_by(|_| ()).pause_on_outage(5),
+            "which `ordered_by` forbids",
+        ),
         (Route::new(usual(), two).on("q"), "beside a `Batch`"),
         (Route::new(usual(), mixes).on("q"), "beside a `Batch`"),
         (

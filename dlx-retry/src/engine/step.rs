@@ -222,8 +222,7 @@ impl<'a> Step<'a> {
     /// Someone else's work queue may drop what waits in it, so a pause keeps emptying it.
     fn set_aside_in_a_pause(&self) -> Option<Move> {
         let may_drop = self.job.source == Source::WorkQueue && self.situation.has_aside_queue;
-        (may_drop && self.engine.is_paused() && self.job.in_order.is_none())
-            .then(|| self.facts().set_aside())
+        (may_drop && self.engine.is_paused()).then(|| self.facts().set_aside())
     }
 
     pub(super) fn wait_for_turn(&mut self) -> Action {

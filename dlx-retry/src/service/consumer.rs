@@ -144,7 +144,8 @@ impl<S> Consumer<S> {
     /// One worker is active, and any others [stand by](crate::Status::Standby) until the queue has
     /// no consumer. Messages that wait for a retry, or behind one, are moved to `QUEUE.wait.ordered`,
     /// and the active worker holds them in memory too. With 10,000 of them, or 256 MiB, it starts
-    /// no new message until some have ended. The default prefetch is 256.
+    /// no new message until some have ended. The default prefetch is 64.
+    /// It cannot be combined with [`pause_on_outage`](Self::pause_on_outage).
     ///
     /// A repeat after a fault may come after later messages of its key, so handlers must still be
     /// idempotent.

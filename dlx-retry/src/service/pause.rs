@@ -71,7 +71,7 @@ async fn try_until_over(driver: &Driver, settings: OutageSettings) -> &'static s
 /// How many messages wait in the broker, or `None` if it refuses to say.
 async fn backlog(driver: &Driver) -> Option<usize> {
     let (queue, names) = (&driver.queue, &driver.queue.topology.names);
-    let name = if queue.has_aside_queue() && driver.ordering.is_none() {
+    let name = if queue.has_aside_queue() {
         &names.aside
     } else {
         &names.work

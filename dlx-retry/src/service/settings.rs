@@ -22,8 +22,8 @@ type OutcomeHook = Arc<dyn Fn(&Message, Outcome, Option<&str>) + Send + Sync>;
 pub(super) const UNKNOWN_CONCURRENCY: usize = usize::MAX;
 
 const DEFAULT_CONCURRENCY: usize = 16;
-/// Wide, so that there are several keys to choose from.
-const ORDERED_PREFETCH: usize = 256;
+/// Wide enough for several keys to choose from. All of it has to be moved after a crash.
+const ORDERED_PREFETCH: usize = 64;
 const MOST_PREFETCH: usize = u16::MAX as usize;
 
 #[derive(Clone)]
@@ -120,6 +120,13 @@ impl Settings {
         if (self.outage).is_some_and(|outage| !(2..=10_000).contains(&outage.threshold)) {
             return Err(Error::invalid(
                 "`pause_on_outage` is from 2 to 10000, since one failure is no outage",
+            ));
+        }
+        if self.outage.is_some() && self.key_of.is_some() {
+            return Err(Error::invalid(
+                "`pause_on_outage` tells an outage from bad messages by trying later ones, which \
+                 `ordered_by` forbids; to outlast an outage, give the policy more retries, or \
+                 return `Failure::postpone`",
             ));
         }
         check_key("the tag", self.tag.as_deref().unwrap_or_default(), 255)?;

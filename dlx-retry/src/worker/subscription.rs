@@ -68,8 +68,7 @@ impl Subscription {
         let had_messages = source == Source::WorkQueue || managed.counts(queue).await?.ready > 0;
         // A pause holds only the message that it tries next. But a work queue that has an aside
         // queue keeps its prefetch, to set its backlog aside.
-        let narrows =
-            source == Source::AsideQueue || !(managed.has_aside_queue() || turn.is_some());
+        let narrows = source == Source::AsideQueue || !managed.has_aside_queue();
         let in_a_pause = narrows.then(|| driver.is_paused());
         let prefetch = if in_a_pause == Some(true) {
             1
@@ -199,6 +198,11 @@ impl Subscription {
 
     async fn finish(mut self) {
         self.scope.stop.cancel();
+        // A quorum queue takes back a delivery that crosses the cancel or the close, and counts that
+        // against its delivery limit, which on someone else's queue may delete the message.
+        if self.driver().queue.has_aside_queue() {
+            let _ = timeout(QUIET_PATIENCE, self.take_all_that_come()).await;
+        }
         // A delivery that crossed a cancel would be put back ahead of those that we leave unsettled.
         let consumers_before = match self.turn {
             Some(_) => None,
@@ -241,11 +245,6 @@ impl Subscription {
     /// Stops deliveries, and hands back those that haven't started. Gives the queue's count of
     /// consumers before the cancel, if the acks need waiting for.
     async fn cancel(&mut self) -> Option<u32> {
-        // A quorum queue takes back a delivery that crosses the cancel, and counts that against
-        // its delivery limit, which on someone else's queue may delete the message.
-        if self.driver().queue.has_aside_queue() {
-            let _ = timeout(QUIET_PATIENCE, self.take_all_that_come()).await;
-        }
         let connection = &self.channel.connection;
         let mut consumers_before = None;
         if self.prefetch >= BROKERS_ACK_WINDOW {

@@ -174,6 +174,30 @@ async fn workers_that_come_and_go_take_turns_and_repeat_nothing() {
     }
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn workers_that_stop_as_soon_as_they_subscribe_lose_nothing_to_a_delivery_limit() {
+    let (scene, applied) = (Scene::new().await, Applied::default());
+    let queue = scene
+        .adopted("quorum", [("x-delivery-limit", 1.into())])
+        .await;
+    let consumer = || {
+        applied
+            .consumer(queue.clone(), quick(), |_, _| false)
+            .prefetch(250)
+    };
+    let mut sent = Vec::new();
+    for key in 0..10 {
+        sent.extend(scene.publish_many(&key.to_string(), 100).await);
+    }
+    for _ in 0..8 {
+        scene.start(consumer()).await.stop().await;
+    }
+    let running = scene.start(consumer()).await;
+    applied.reach(sent.len()).await;
+    scene.finish(running).await;
+    assert_eq!(by_key(&applied.all()), by_key(&sent));
+}
+
 #[tokio::test]
 async fn a_standby_outlives_a_deleted_queue_and_shows_a_lost_broker() {
     let (scene, applied) = (Scene::new().await, Applied::default());

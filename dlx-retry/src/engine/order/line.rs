@@ -153,6 +153,10 @@ impl Line {
         slots
     }
 
+    pub(super) fn is_copying_a_stored_one(&self) -> bool {
+        (self.entries.iter()).any(|it| it.is_stored && it.presence == Presence::Copying)
+    }
+
     /// When each copy that is still expected was confirmed.
     pub(super) fn confirms(&self) -> impl Iterator<Item = Instant> {
         self.entries

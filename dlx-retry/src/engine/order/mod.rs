@@ -102,6 +102,11 @@ impl Order {
         self.is_full.then(|| Error::new(ErrorKind::Refused, text))
     }
 
+    /// Whether a message of the ordered queue is being moved within it.
+    pub(crate) fn is_recounting(&self) -> bool {
+        self.lines.values().any(Line::is_copying_a_stored_one)
+    }
+
     pub(crate) fn misses_a_copy(&self, now: Instant) -> bool {
         let mut confirmed = self.lines.values().flat_map(Line::confirms);
         confirmed.any(|at| now > at + COPY_PATIENCE)

@@ -139,14 +139,13 @@ impl Step<'_> {
             // A key with a backlog must not pay the linger for each of its messages.
             self.job.company = self.job.company.min(Company::WhoeverIsReady);
         }
-        if standing.is_behind_a_delay {
-            self.report_held_back();
+        if !standing.is_behind_a_delay {
+            return Action::WaitForTurn;
         }
+        self.report_held_back();
         // Moving it makes room in the prefetch for other keys.
-        let waits_long =
-            standing.is_behind_a_delay || (standing.is_behind && self.engine.is_paused());
         let may_move = standing.may_move && !self.it().stays && !self.order().is_full;
-        match self.job.source == Source::WorkQueue && waits_long && may_move {
+        match self.job.source == Source::WorkQueue && may_move {
             true => self.begin_move(self.facts().unchanged(Destination::WorkQueue, IfStuck::Run)),
             false => Action::WaitForTurn,
         }

@@ -21,6 +21,7 @@ use crate::transport::Request;
 
 /// If the backlog stops coming for this long, some of it has expired or gone to someone else.
 const LOAD_PATIENCE: Duration = Duration::from_secs(5);
+const MOMENT: Duration = Duration::from_millis(10);
 const WATCH_INTERVAL: Duration = Duration::from_secs(5);
 /// How many deliveries are dispatched before other tasks get a turn.
 const BURST: u64 = 256;
@@ -58,6 +59,14 @@ pub(super) async fn hold(
                 .await
                 .map_err(short)??;
         }
+        // The work queue may delete its redeliveries at the next interruption, so we don't take them
+        // while their moves would have to wait behind these.
+        while driver
+            .engine
+            .read(|it| it.order.iter().any(Order::is_recounting))
+        {
+            sleep(MOMENT).await;
+        }
         driver.update(None, |engine| engine.order.iter_mut().for_each(Order::open));
         info!(queue = queue.name(), backlog, "this worker has the turn");
         turn.send_replace(Turn::Ours(OurTurn {
@@ -83,7 +92,7 @@ pub(super) async fn hold(
         // The turn lasts until every handler has ended, whichever queue its message came from.
         let all_ended = async {
             while !driver.engine.read(|engine| engine.progress.is_idle()) {
-                sleep(Duration::from_millis(10)).await;
+                sleep(MOMENT).await;
             }
         };
         tokio::select! {

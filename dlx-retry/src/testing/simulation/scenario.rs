@@ -95,6 +95,7 @@ impl Scenario {
             Host::AwaitingLoopEach,
         ];
         let concurrency = rng.usize(1..=4);
+        let may_keep_order = !scripts.contains(&FailInTheOutage);
         Self {
             version: Version(rng.choice(versions).unwrap()),
             kind: rng.choice(kinds).unwrap(),
@@ -108,7 +109,7 @@ impl Scenario {
             scripts,
             faults: rng.u32(..=3),
             has_router: rng.u8(..5) == 0,
-            keys: (rng.u8(..3) == 0).then(|| rng.usize(1..=2)),
+            keys: (may_keep_order && rng.u8(..3) == 0).then(|| rng.usize(1..=2)),
             batch: (rng.u8(..4) == 0).then(|| Batching {
                 size: rng.usize(1..=concurrency),
                 names_failures: rng.bool(),
