@@ -77,7 +77,10 @@ impl Driver {
         let has_batches = settings.largest_batch().is_some();
         let slots = if has_batches { prefetch } else { concurrency };
         let mut engine = Engine::new(slots, prefetch, settings.longest_timeout(), settings.outage);
-        engine.order = settings.key_of.as_ref().map(|_| Order::default());
+        engine.order = settings
+            .key_of
+            .as_ref()
+            .map(|_| Order::new(fastrand::u64(..)));
         let engine = Arc::new(SharedEngine::new(engine));
         queue.group.options.process.join(&engine);
         let mut context = settings.context.clone();

@@ -294,6 +294,35 @@ async fn a_full_ordered_queue_stalls_and_the_next_worker_takes_all_of_it() {
 }
 
 #[tokio::test]
+async fn a_message_that_an_interrupted_move_has_doubled_runs_once() {
+    let (scene, applied) = (Scene::new().await, Applied::default());
+    let consumer = || applied.consumer(&scene.queue, quick(), |_, _| false);
+    scene.start(consumer()).await.stop().await;
+    // The last two only look alike.
+    for (body, place, attempts) in [
+        ("a 0", 5, 2),
+        ("a 1", 6, 0),
+        ("a 0", 5, 1),
+        ("a 1", 6, 0),
+        ("a 2", 7, 0),
+        ("a 2", 8, 0),
+    ] {
+        let headers = [
+            ("dlx-retry-place", place.into()),
+            ("dlx-retry-attempts", attempts.into()),
+        ];
+        let (exchange, ordered) = (scene.name("move"), scene.name("wait.ordered"));
+        (scene.publish_to(&exchange, &ordered, body.as_bytes(), with_headers(headers))).await;
+    }
+    let running = scene.start(consumer()).await;
+    applied.reach(4).await;
+    scene.finish(running).await;
+    assert_eq!(applied.all(), ["a 0", "a 1", "a 2", "a 2"]);
+    assert_eq!(applied.1.attempts(), [3, 1, 1, 1]);
+    assert_eq!(scene.depth(&scene.name("wait.ordered")).await, 0);
+}
+
+#[tokio::test]
 async fn what_a_policy_takes_out_of_the_ordered_queue_is_parked_whole() {
     let (scene, applied) = (Scene::new().await, Applied::default());
     let consumer = applied.consumer(&scene.queue, policy("1h"), |_, _| true);

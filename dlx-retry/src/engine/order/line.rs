@@ -23,6 +23,8 @@ pub(super) struct Entry {
     pub(super) place: u64,
     pub(super) owner: u64,
     pub(super) bytes: usize,
+    /// Set if it came from the ordered queue.
+    pub(super) fingerprint: Option<u64>,
     /// The failures and marks in its headers, or in those of the copy that it waits for. They tell
     /// that copy from a double's.
     pub(super) counts: (u32, u32),
@@ -89,6 +91,19 @@ impl Line {
             self.store(index);
         }
         original?.slot
+    }
+
+    /// Whether the ordered queue has the same message again, at least as far along. Only owners
+    /// from `first_owner` on count: the broker has taken back the earlier ones' deliveries.
+    pub(super) fn has_double_of(&self, ticket: Ticket, first_owner: u64) -> bool {
+        let Some(entry) = self.index(ticket).map(|index| &self.entries[index]) else {
+            return false;
+        };
+        self.entries.range(self.at(ticket.place)).any(|other| {
+            let is_another = other.owner != entry.owner && other.owner >= first_owner;
+            let is_the_same = entry.fingerprint.is_some() && other.fingerprint == entry.fingerprint;
+            is_another && is_the_same && other.is_stored && other.counts >= entry.counts
+        })
     }
 
     pub(super) fn remove(&mut self, ticket: Ticket) -> Option<Place> {

@@ -28,6 +28,7 @@ const FULL: Stored = Stored {
 };
 /// Redeliveries are moved even to a full queue, but all of it must fit in the largest prefetch.
 const MOST_STORED: usize = 50_000;
+const PLACE_STEP: u64 = 1 << 20;
 /// A copy that was confirmed this long ago, and has not been delivered, has gone elsewhere.
 const COPY_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -36,6 +37,8 @@ pub(crate) struct Order {
     /// By the hash of the key. Keys that share a hash only wait for each other.
     lines: BTreeMap<u64, Line>,
     next_place: u64,
+    /// The low bits of the places that this worker gives, so that another's are never the same.
+    signature: u64,
     next_owner: u64,
     /// Whether this worker has the turn, and has seen all of the ordered queue.
     is_open: bool,
@@ -76,6 +79,14 @@ struct Standing {
 }
 
 impl Order {
+    /// `random` is any random number.
+    pub(crate) fn new(random: u64) -> Self {
+        Self {
+            signature: random % PLACE_STEP,
+            ..Self::default()
+        }
+    }
+
     /// All of the ordered queue has arrived.
     pub(crate) fn open(&mut self) {
         self.is_open = true;
@@ -126,8 +137,8 @@ impl Order {
 
     /// Adds a delivery. A copy takes over the entry that waited for it, and any slot kept there.
     fn enter(&mut self, key: u64, place: Option<u64>, entry: Entry) -> (Ticket, Option<Place>) {
-        let place = place.unwrap_or(self.next_place);
-        self.next_place = self.next_place.max(place.saturating_add(1));
+        let place = place.unwrap_or(self.next_place + self.signature);
+        self.next_place = self.next_place.max((place / PLACE_STEP + 1) * PLACE_STEP);
         let owner = self.next_owner;
         self.next_owner += 1;
         let entry = Entry {
@@ -137,6 +148,18 @@ impl Order {
         };
         let slot = self.change(key, |line| line.insert(entry));
         (Ticket { key, place, owner }, slot)
+    }
+
+    /// Takes the entry out if its message is there twice, as after a move that was interrupted.
+    fn remove_if_double(&mut self, ticket: Ticket) -> bool {
+        let first_owner = self.first_of_turn;
+        self.change(ticket.key, |line| {
+            let is_double = line.has_double_of(ticket, first_owner);
+            if is_double {
+                line.remove(ticket);
+            }
+            is_double
+        })
     }
 
     fn standing(&self, ticket: Ticket) -> Standing {

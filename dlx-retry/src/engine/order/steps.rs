@@ -13,11 +13,11 @@ use std::time::{Duration, Instant};
 use super::line::{Entry, Presence};
 use super::{MOST_STORED, Order, Ticket};
 use crate::engine::Engine;
-use crate::engine::event::{Action, Note};
+use crate::engine::event::{Action, Note, Settlement};
 use crate::engine::job::{BarrierHold, Company, Job, Source, State};
 use crate::engine::step::Step;
-use crate::engine::verdict::{Destination, IfStuck, Move};
-use crate::model::Reason;
+use crate::engine::verdict::{Destination, IfStuck, Move, SUSPICION};
+use crate::model::{Outcome, Reason};
 
 /// What the service has read of a delivery.
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +71,7 @@ impl Step<'_> {
         let survived = history.redelivered && self.saw_the_interruption();
         let entry = Entry {
             bytes: self.message.delivery.body.len(),
+            fingerprint: is_stored.then(|| self.message.fingerprint()),
             counts: (history.failures, self.marks()),
             is_stored,
             is_delayed: !keyed.wait.is_zero(),
@@ -90,8 +91,12 @@ impl Step<'_> {
             moves_on_stop: keyed.moves_on_stop,
             is_leaving: false,
         }));
-        if let Some(slot) = slot {
-            self.job.place = slot;
+        let is_marked = slot.is_some();
+        self.job.place = slot.unwrap_or_default();
+        if self.order().remove_if_double(ticket) {
+            return self.settle(Settlement::Ack, Outcome::Requeued);
+        }
+        if is_marked {
             return self.run_marked(self.marks());
         }
 
@@ -100,10 +105,15 @@ impl Step<'_> {
         // The first mark was for a run beside other work, which proves nothing.
         let crashed = (marks > self.situation.policy.crashes).then(|| park(Reason::Crash));
         let keyless = keyed.key.is_none().then(|| park(Reason::Undecodable));
-        // A move clears the broker's count, which a delivery limit is on.
+        // A move clears the broker's count, which a delivery limit is on. If that keeps rising, a
+        // message may be ending the process, so nothing runs until it can be moved.
+        let if_stuck = match !survived && facts.interruptions() >= SUSPICION {
+            true => IfStuck::Wait,
+            false => IfStuck::Run,
+        };
         let recounted = history.redelivered.then(|| Move {
             interruptions: marks,
-            ..facts.unchanged(Destination::WorkQueue, IfStuck::Run)
+            ..facts.unchanged(Destination::WorkQueue, if_stuck)
         });
         self.it().wanted = facts.triage_headers().or(crashed).or(keyless).or(recounted);
         self.advance(None)

@@ -11,7 +11,7 @@ use crate::format::topology::DELIVERY_LIMIT;
 use crate::model::{Disposition, Policy, Reason};
 
 /// After this many interruptions a message is a suspect. Any dropped connection causes one.
-const SUSPICION: u32 = 2;
+pub(super) const SUSPICION: u32 = 2;
 /// How long a message that the parking lot refused waits for its next try.
 const PARKING_RETRY: Duration = Duration::from_secs(30);
 

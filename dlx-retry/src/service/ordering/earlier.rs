@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use crate::engine::{Job, Source};
+use super::load::is_marker;
+use crate::engine::{Job, Settlement, Source};
 use crate::model::{Error, ErrorKind};
 use crate::service::acker::Acker;
 use crate::service::driver::Driver;
@@ -62,11 +63,16 @@ async fn bring_back(driver: &Arc<Driver>) -> Result<(), Error> {
         && let Ok(Some(first)) = timeout(QUIET, deliveries.next()).await
     {
         let arrived = std::iter::from_fn(|| deliveries.try_next()??.ok());
-        let moves = [first?].into_iter().chain(arrived).map(|delivery| {
+        let mut moves = Vec::new();
+        for delivery in Vec::from_iter([first?].into_iter().chain(arrived)) {
+            if is_marker(&delivery) {
+                channel.settle(delivery.tag, Settlement::Ack, false).await?;
+                continue;
+            }
             let acker = Acker::single(channel.clone());
-            Task::new(driver, delivery, acker, Job::new(source, now()))
-        });
-        run_all(moves.collect()).await;
+            moves.push(Task::new(driver, delivery, acker, Job::new(source, now())));
+        }
+        run_all(moves).await;
     }
     let closed = async {
         driver.queue.acks_read().await;

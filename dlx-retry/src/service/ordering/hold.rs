@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-use super::take::{Taken, Vacancy};
+use super::load::{Load, is_marker, until};
+use super::take::Taken;
 use super::{OurTurn, Turn};
-use crate::engine::{Engine, Job, Order, Source};
+use crate::engine::{Engine, Job, Order, Settlement, Source};
 use crate::model::{Error, ErrorKind};
 use crate::service::driver::Driver;
 use crate::service::task::Task;
@@ -19,9 +20,6 @@ use crate::service::{AckSink, Acker, LogOnce, watchdog};
 use crate::support::{now, step_aside};
 use crate::transport::Request;
 
-/// If the backlog stops coming for this long, some of it has expired or gone to someone else.
-const LOAD_PATIENCE: Duration = Duration::from_secs(5);
-const MOMENT: Duration = Duration::from_millis(10);
 const WATCH_INTERVAL: Duration = Duration::from_secs(5);
 /// How many deliveries are dispatched before other tasks get a turn.
 const BURST: u64 = 256;
@@ -34,48 +32,41 @@ pub(super) async fn hold(
     let Taken {
         channel,
         mut deliveries,
-        vacancy: Vacancy { backlog, leftovers },
+        vacancy,
     } = taken;
     let (queue, connection) = (&driver.queue, &channel.connection);
     let (mut sink, scope) = AckSink::new(channel.clone(), driver.stop.child_token());
     sink.release();
     let (ended, delivered) = (CancellationToken::new(), AtomicBool::new(false));
-    let mut dispatch_one = async || {
-        let cancelled = || Error::new(ErrorKind::Refused, "the broker cancelled the consumer");
-        let delivery = deliveries.next().await.ok_or_else(cancelled)??;
-        delivered.store(true, Relaxed);
-        let (tag, acker) = (delivery.tag, Acker::Batched(scope.clone()));
-        let job = Job::new(Source::Ordered, now());
-        driver.spawn(Task::new(driver, delivery, acker, job).start(None));
-        if tag % BURST == 0 {
-            step_aside().await;
-        }
-        Ok::<(), Error>(())
-    };
+    let load = Load::new();
     let dispatch_all = async {
-        for _ in 0..backlog {
-            let short = |_| Error::new(ErrorKind::Unreachable, "part of the backlog never came");
-            timeout(LOAD_PATIENCE, dispatch_one())
-                .await
-                .map_err(short)??;
+        loop {
+            let cancelled = || Error::new(ErrorKind::Refused, "the broker cancelled the consumer");
+            let delivery = deliveries.next().await.ok_or_else(cancelled)??;
+            delivered.store(true, Relaxed);
+            load.note(&delivery);
+            let (tag, acker) = (delivery.tag, Acker::Batched(scope.clone()));
+            if is_marker(&delivery) {
+                scope.settle(tag, Settlement::Ack);
+                continue;
+            }
+            let job = Job::new(Source::Ordered, now());
+            driver.spawn(Task::new(driver, delivery, acker, job).start(None));
+            if tag % BURST == 0 {
+                step_aside().await;
+            }
         }
-        // The work queue may delete its redeliveries at the next interruption, so we don't take them
-        // while their moves would have to wait behind these.
-        while driver
-            .engine
-            .read(|it| it.order.iter().any(Order::is_recounting))
-        {
-            sleep(MOMENT).await;
-        }
+    };
+    let open = async {
+        load.complete(driver, vacancy).await?;
         driver.update(None, |engine| engine.order.iter_mut().for_each(Order::open));
+        let backlog = vacancy.backlog;
         info!(queue = queue.name(), backlog, "this worker has the turn");
         turn.send_replace(Turn::Ours(OurTurn {
             connection: connection.clone(),
             ended: ended.clone(),
         }));
-        loop {
-            dispatch_one().await?;
-        }
+        Err(watch_over(driver, vacancy.leftovers).await)
     };
     let ordered = &queue.topology.names.ordered;
     let result = tokio::select! {
@@ -85,16 +76,12 @@ pub(super) async fn hold(
         failed = dispatch_all => failed,
         error = connection.lost() => Err(error),
         error = watchdog::forgotten(connection, ordered, &delivered, queue.activity.rounds()) => Err(error),
-        error = watch_over(driver, leftovers) => Err(error),
+        failed = open => failed,
     };
     drop(scope);
     if driver.stop.is_cancelled() {
         // The turn lasts until every handler has ended, whichever queue its message came from.
-        let all_ended = async {
-            while !driver.engine.read(|engine| engine.progress.is_idle()) {
-                sleep(MOMENT).await;
-            }
-        };
+        let all_ended = until(|| driver.engine.read(|engine| engine.progress.is_idle()));
         tokio::select! {
             biased;
             _ = connection.lost() => {}

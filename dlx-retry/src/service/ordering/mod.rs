@@ -2,6 +2,7 @@
 
 mod earlier;
 mod hold;
+mod load;
 mod take;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};

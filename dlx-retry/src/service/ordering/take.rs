@@ -57,6 +57,8 @@ pub(super) struct Vacancy {
     pub(super) backlog: u32,
     /// How many earlier workers are still counted, since their node is down.
     pub(super) leftovers: u32,
+    /// How many consumers the work queue may have: leftovers, and the user's loop.
+    pub(super) work_consumers: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -184,18 +186,18 @@ impl<'a> Taker<'a> {
         if ordered.consumers > 0 {
             return Ok(Found::AnotherHasTheTurn);
         }
+        let ours = u32::from(self.loop_is_subscribed());
+        let others = counts(&names.work).await?.consumers.saturating_sub(ours);
         let vacancy = Vacancy {
             backlog: ordered.ready,
             leftovers,
+            work_consumers: ours + others,
         };
-        let ours = u32::from(self.loop_is_subscribed());
-        Ok(
-            match counts(&names.work).await?.consumers.saturating_sub(ours) {
-                0 => Found::Free(vacancy),
-                others if others <= leftovers => Found::NodeIsDown(vacancy),
-                _ => Found::OtherConsumer,
-            },
-        )
+        Ok(match others {
+            0 => Found::Free(vacancy),
+            _ if others <= leftovers => Found::NodeIsDown(vacancy),
+            _ => Found::OtherConsumer,
+        })
     }
 
     /// `lasted` is for how long it has looked free.
@@ -276,14 +278,11 @@ impl<'a> Taker<'a> {
             channel.request(Request::FindQueue(&names.turn))
         })
         .await?;
-        let mut is_ours = claims.consumers == vacancy.leftovers + 1;
+        let is_ours = claims.consumers == vacancy.leftovers + 1;
         if is_ours && self.driver.calls.is_some() && !self.has_had_turn {
-            // Another loop may have had the turn, lost it at once, and be about to subscribe.
+            // Another loop may have had the turn, lost it at once, and be about to subscribe. The
+            // work queue's consumers are counted again before the turn begins.
             sleep(SUBSCRIBING).await;
-            is_ours = true_counts(COUNT_TRIES, || self.driver.queue.counts(&names.work))
-                .await?
-                .consumers
-                <= vacancy.leftovers;
         }
         Ok(is_ours.then_some(Taken {
             channel,
