@@ -17,7 +17,7 @@ use crate::format::record::Delivery;
 use crate::model::{Error, ErrorKind};
 use crate::service::driver::Driver;
 use crate::support::random_id;
-use crate::transport::{Publish, true_counts};
+use crate::transport::{Publish, pause_after, true_counts};
 
 /// For the marker to be confirmed, and again for the backlog to come.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -79,13 +79,25 @@ impl Load {
         let (queue, mut table) = (&driver.queue, FieldTable::default());
         table.insert(headers::MARKER.into(), self.marker.clone());
         let properties = BasicProperties::default().with_headers(table);
-        let sent = queue.moves.send(Publish {
+        let publish = Publish {
             exchange: &queue.topology.names.moves,
             routing_key: &queue.topology.names.ordered,
             body: &[],
             properties: &properties,
             mandatory: true,
-        });
+        };
+        // Giving the turn up would add to the broker's count of deliveries for the whole queue.
+        let sent = async {
+            let mut failures = 0;
+            loop {
+                match queue.moves.send(publish).await {
+                    Err(error) if error.is_transient() && error.kind() != ErrorKind::Blocked => {}
+                    sent => return sent,
+                }
+                sleep(pause_after(failures)).await;
+                failures += 1;
+            }
+        };
         tokio::select! {
             biased;
             sent = sent => match sent {
