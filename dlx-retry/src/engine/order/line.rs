@@ -23,7 +23,7 @@ pub(super) struct Entry {
     pub(super) place: u64,
     pub(super) owner: u64,
     pub(super) bytes: usize,
-    /// Set if it came from the ordered queue.
+    /// Set while it is known to stand for a message that the ordered queue has.
     pub(super) fingerprint: Option<u64>,
     /// The failures and marks in its headers, or in those of the copy that it waits for. They tell
     /// that copy from a double's.
@@ -91,6 +91,15 @@ impl Line {
             self.store(index);
         }
         original?.slot
+    }
+
+    /// For a redelivery. After a node was out of reach, the broker delivers again on the same
+    /// channel, so the others in its place may be earlier deliveries of this very message.
+    pub(super) fn doubt_others_in_place_of(&mut self, ticket: Ticket) {
+        let in_place = self.entries.range_mut(self.at(ticket.place));
+        for other in in_place.filter(|other| other.owner != ticket.owner) {
+            other.fingerprint = None;
+        }
     }
 
     /// Whether the ordered queue has the same message again, at least as far along. Only owners

@@ -151,9 +151,12 @@ impl Order {
     }
 
     /// Takes the entry out if its message is there twice, as after a move that was interrupted.
-    fn remove_if_double(&mut self, ticket: Ticket) -> bool {
+    fn remove_if_double(&mut self, ticket: Ticket, is_redelivered: bool) -> bool {
         let first_owner = self.first_of_turn;
         self.change(ticket.key, |line| {
+            if is_redelivered {
+                line.doubt_others_in_place_of(ticket);
+            }
             let is_double = line.has_double_of(ticket, first_owner);
             if is_double {
                 line.remove(ticket);
@@ -233,5 +236,45 @@ impl Order {
         if std::mem::replace(&mut self.is_full, is_full) && !is_full {
             self.change_all(|_| ());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Delivers the same message from the ordered queue. Gives `None` if it is taken for a double.
+    fn deliver(order: &mut Order, is_redelivered: bool) -> Option<Ticket> {
+        let entry = Entry {
+            is_stored: true,
+            fingerprint: Some(7),
+            ..Entry::default()
+        };
+        let (ticket, _) = order.enter(1, Some(5), entry);
+        (!order.remove_if_double(ticket, is_redelivered)).then_some(ticket)
+    }
+
+    #[test]
+    fn a_second_copy_is_a_double() {
+        let mut order = Order::default();
+        assert!(deliver(&mut order, false).is_some());
+        assert!(deliver(&mut order, false).is_none());
+    }
+
+    #[test]
+    fn neither_a_redelivery_nor_its_copy_is_a_double_of_the_earlier_delivery() {
+        let mut order = Order::default();
+        assert!(deliver(&mut order, false).is_some());
+        let again = deliver(&mut order, true).unwrap();
+        order.change(1, |line| line.set_presence(again, Presence::Copying));
+        assert!(deliver(&mut order, false).is_some());
+    }
+
+    #[test]
+    fn a_delivery_of_an_earlier_turn_makes_nothing_a_double() {
+        let mut order = Order::default();
+        assert!(deliver(&mut order, false).is_some());
+        order.close();
+        assert!(deliver(&mut order, false).is_some());
     }
 }

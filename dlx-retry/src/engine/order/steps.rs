@@ -93,7 +93,7 @@ impl Step<'_> {
         }));
         let is_marked = slot.is_some();
         self.job.place = slot.unwrap_or_default();
-        if self.order().remove_if_double(ticket) {
+        if self.order().remove_if_double(ticket, history.redelivered) {
             return self.settle(Settlement::Ack, Outcome::Requeued);
         }
         if is_marked {
