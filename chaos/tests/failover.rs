@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use dlx_retry::{Attempt, Consumer, Policy, Queue, Worker};
+use dlx_retry::{Attempt, Consumer, Policy, Queue, Status, Worker};
 use dlx_retry_chaos::client::Client;
 use dlx_retry_chaos::cluster::{Cluster, Timers};
 use dlx_retry_chaos::wait;
@@ -117,5 +117,33 @@ async fn a_standby_takes_over_in_order_when_the_active_workers_node_stays_down()
             assert_eq!(next.map(String::into_bytes), Some(body));
         }
     }
+    Ok(())
+}
+
+/// Its node keeps its connections, and has them back on the work queue once the partition ends.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RabbitMQ outside Docker: rabbitmq-server or micromamba on PATH"]
+async fn an_active_worker_that_is_cut_off_gives_up_the_turn_before_a_standby_takes_it() -> Result<()>
+{
+    let cluster = Cluster::start(Timers::Short).await?;
+    let (ports, mut healths, mut proxies) = (cluster.ports(), Vec::new(), Vec::new());
+    for port in &ports[..2] {
+        let proxy = Proxy::to(*port).await;
+        let consumer = Consumer::new("cut-off", Policy::default(), async || anyhow::Ok(()));
+        let worker = Worker::new(proxy.url()).consume(consumer.ordered_by(|_| ()));
+        let health = worker.health();
+        tokio::spawn(worker.run_until(std::future::pending::<()>()));
+        assert!(timeout(Duration::from_secs(60), health.ready()).await?);
+        healths.push(health);
+        proxies.push(proxy);
+    }
+    let consumes = |worker: usize| healths[worker].consumers()[0].1 == Status::Consuming;
+    assert!(consumes(0) && !consumes(1));
+    let given_up = wait::until("it gives up", || async { Ok(!consumes(0)) });
+    tokio::select! {
+        ended = cluster.partition(0, Duration::from_secs(600)) => anyhow::bail!("{ended:?}"),
+        given_up = given_up => given_up?,
+    }
+    assert!(!consumes(1));
     Ok(())
 }

@@ -140,24 +140,14 @@ impl Suspects<'_> {
         else {
             return Ok(false);
         };
-        let most = driver.settings.largest_batch().unwrap_or(1);
-        let mut tasks = Vec::from_iter(self.fetch(reservation, None).await?);
-        while (1..most.min(MOST_IN_A_BATCH)).contains(&tasks.len()) {
-            // Those in hand must be run or moved, even if the next cannot be fetched.
-            match self.fetch(Reservation::out_of_turn(driver), None).await {
-                Ok(Some(task)) => tasks.push(task),
-                _ => break,
-            }
-        }
-        if tasks.is_empty() {
+        let Some(first) = self.fetch(reservation, None).await? else {
             return Ok(false);
-        }
-        for task in &tasks {
-            self.awaiting_isolation = match awaits_isolation(task) {
-                true => self.awaiting_isolation + 1,
-                false => 0,
-            };
-        }
+        };
+        self.note_fetched(&first);
+        let tasks = match first.plan() {
+            Some(_) => vec![first],
+            None => self.batch_beginning_with(first).await,
+        };
         let mut running = pin!(join_all(tasks.into_iter().map(Task::run)));
         let in_turn = timeout(TURN, &mut running).await;
         drop(turn);
@@ -167,6 +157,37 @@ impl Suspects<'_> {
         };
         ran.into_iter().try_for_each(|ran| ran.map(drop))?;
         Ok(true)
+    }
+
+    /// Adds the suspects that follow, if the handler takes batches. It doesn't fail, since those in
+    /// hand must be run whatever becomes of the next.
+    async fn batch_beginning_with(&mut self, first: Task) -> Vec<Task> {
+        let most = first.route().batch_size().unwrap_or(1).min(MOST_IN_A_BATCH);
+        let mut tasks = vec![first];
+        while tasks.len() < most
+            && let Ok(Some(task)) = self
+                .fetch(Reservation::out_of_turn(self.driver), None)
+                .await
+        {
+            self.note_fetched(&task);
+            if task.plan().is_none() {
+                tasks.push(task);
+                continue;
+            }
+            // It is only to be moved. If the batch crashed while we held it, that would count
+            // against it as if it had run alone. The count comes behind its ack.
+            let _ = task.run().await;
+            let _ = self.fetcher.counts().await;
+            break;
+        }
+        tasks
+    }
+
+    fn note_fetched(&mut self, task: &Task) {
+        self.awaiting_isolation = match awaits_isolation(task) {
+            true => self.awaiting_isolation + 1,
+            false => 0,
+        };
     }
 
     async fn run_one_alone(&mut self) -> Result<(), Error> {

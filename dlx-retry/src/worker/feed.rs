@@ -10,11 +10,13 @@ use super::standby::Standby;
 use super::subscription::Subscription;
 use crate::engine::Source;
 use crate::model::{Error, ErrorKind, Refusal};
-use crate::service::{DeadLetter, HealthSender, LogOnce, Status};
+use crate::service::{DeadLetter, HealthSender, LogOnce, OurTurn, Status};
 use crate::transport::{Connection, pause_after};
 
 /// A subscription that ends sooner than this doesn't reset the pause between tries.
 const STEADY: Duration = Duration::from_secs(2);
+/// How long a subscription that is being made may hold up a shutdown.
+const LAST_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A consumer with an aside queue has two, which share its service.
 pub(super) struct Feed {
@@ -39,8 +41,8 @@ impl Feed {
         // whose prefetch has to change ends only once there is another.
         let mut outgoing: Option<Subscription> = None;
         let result = loop {
-            let subscribed = Box::pin(self.subscribe(outgoing.is_some(), &mut is_in_trouble));
-            let error = match driver.stop.run_until_cancelled(subscribed).await {
+            let subscribed = self.subscribe(outgoing.is_some(), &mut is_in_trouble);
+            let error = match Box::pin(subscribed).await {
                 None => break Ok(()),
                 Some(Err(error)) if !has_consumed && !error.is_transient() => break Err(error),
                 Some(Err(error)) => {
@@ -98,12 +100,48 @@ impl Feed {
         self.source == Source::WorkQueue || self.standby.is_active()
     }
 
-    /// Declares or repairs what is needed first, unless this only `replaces` a subscription.
+    /// Gives `None` if the service stops first.
     async fn subscribe(
         &self,
         replaces: bool,
         is_in_trouble: &mut bool,
-    ) -> Result<Subscription, Error> {
+    ) -> Option<Result<Subscription, Error>> {
+        let stop = &self.service.driver().stop;
+        let ready = stop.run_until_cancelled(self.get_ready(replaces, *is_in_trouble));
+        let (connection, turn) = match ready.await? {
+            Ok(ready) => ready,
+            Err(error) => return Some(Err(error)),
+        };
+        let opened = Subscription::open(
+            &self.service,
+            self.source,
+            self.queue_name(),
+            &connection,
+            turn,
+        );
+        // Dropping it halfway would give its deliveries back, and a delivery limit may delete them.
+        let too_late = async {
+            stop.cancelled().await;
+            sleep(LAST_PATIENCE).await;
+        };
+        let opened = tokio::select! {
+            biased;
+            opened = opened => opened,
+            () = too_late => return None,
+        };
+        Some(opened.inspect_err(|error| {
+            // Any other fault is the connection's, and the spare one may have run out of channels.
+            *is_in_trouble = error.refusal().is_some() || connection.retired().is_cancelled();
+        }))
+    }
+
+    /// Gives the connection to subscribe on. It declares or repairs what is needed first, unless
+    /// this only `replaces` a subscription.
+    async fn get_ready(
+        &self,
+        replaces: bool,
+        is_in_trouble: bool,
+    ) -> Result<(Arc<Connection>, Option<OurTurn>), Error> {
         let queue = &self.service.driver().queue;
         if self.source == Source::AsideQueue && !replaces {
             self.standby.until_active(true).await;
@@ -119,25 +157,13 @@ impl Feed {
                 self.show(status);
             };
             let turn = ordering.our_turn(show).await?;
-            let (name, connection) = (self.queue_name(), turn.connection.clone());
-            return Subscription::open(&self.service, self.source, name, &connection, Some(turn))
-                .await;
+            return Ok((turn.connection.clone(), Some(turn)));
         }
         // If the broker allows no further connection, the shared one has to do.
-        if let Some(spare) = queue.group.spare_link().filter(|_| *is_in_trouble) {
+        if let Some(spare) = queue.group.spare_link().filter(|_| is_in_trouble) {
             connection = spare.connection().await.unwrap_or(connection);
         }
-        let opened = Subscription::open(
-            &self.service,
-            self.source,
-            self.queue_name(),
-            &connection,
-            None,
-        );
-        opened.await.inspect_err(|error| {
-            // Any other fault is the connection's, and the spare one may have run out of channels.
-            *is_in_trouble = error.refusal().is_some() || connection.retired().is_cancelled();
-        })
+        Ok((connection, None))
     }
 
     async fn prepare(&self) -> Result<Arc<Connection>, Error> {

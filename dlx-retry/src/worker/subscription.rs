@@ -205,7 +205,10 @@ impl Subscription {
         }
         // A delivery that crossed a cancel would be put back ahead of those that we leave unsettled.
         let consumers_before = match self.turn {
-            Some(_) => None,
+            Some(_) => {
+                self.take_those_on_their_way().await;
+                None
+            }
             None => self.cancel().await,
         };
         self.sink.release();
@@ -257,10 +260,24 @@ impl Subscription {
             self.driver().within_grace(connection, cancelled).await;
         }
         // The broker sends them before its reply.
+        self.dispatch_arrived();
+        consumers_before
+    }
+
+    /// The broker's reply on this channel comes behind them.
+    async fn take_those_on_their_way(&mut self) {
+        let behind_them = self.channel.request(Request::FindQueue(&self.queue));
+        (self
+            .driver()
+            .within_grace(&self.channel.connection, behind_them))
+        .await;
+        self.dispatch_arrived();
+    }
+
+    fn dispatch_arrived(&mut self) {
         while let Some(Some(Ok(delivery))) = self.deliveries.try_next() {
             self.dispatch(delivery);
         }
-        consumers_before
     }
 
     /// Returns once the prefetch is full, or the queue is empty and has been silent for a moment.

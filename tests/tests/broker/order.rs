@@ -175,27 +175,32 @@ async fn workers_that_come_and_go_take_turns_and_repeat_nothing() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn workers_that_stop_as_soon_as_they_subscribe_lose_nothing_to_a_delivery_limit() {
+async fn workers_that_stop_as_they_subscribe_lose_nothing_to_a_delivery_limit() {
     let (scene, applied) = (Scene::new().await, Applied::default());
     let queue = scene
         .adopted("quorum", [("x-delivery-limit", 1.into())])
         .await;
-    let consumer = || {
-        applied
-            .consumer(queue.clone(), quick(), |_, _| false)
-            .prefetch(250)
-    };
-    let mut sent = Vec::new();
-    for key in 0..10 {
-        sent.extend(scene.publish_many(&key.to_string(), 100).await);
-    }
-    for _ in 0..8 {
-        scene.start(consumer()).await.stop().await;
+    let consumer = || applied.consumer(queue.clone(), quick(), |_, _| false);
+    let sent = scene.publish_many("a", 1000).await;
+    for round in 0..10 {
+        let has_left =
+            || async { (scene.inspect(&scene.queue).await?.consumer_count() == 0).then_some(()) };
+        until("the last worker to leave", has_left).await;
+        let running = Running::spawn(scene.worker().consume(consumer()));
+        // In turn: as it subscribes, and once it has moved some of what the last one left.
+        within("the moment to stop", async {
+            while scene.inspect(&scene.queue).await.unwrap().consumer_count() == 0 {}
+        })
+        .await;
+        if round % 2 == 1 {
+            tokio::time::sleep(ms(round * 4)).await;
+        }
+        running.stop().await;
     }
     let running = scene.start(consumer()).await;
     applied.reach(sent.len()).await;
     scene.finish(running).await;
-    assert_eq!(by_key(&applied.all()), by_key(&sent));
+    assert_eq!(applied.all(), sent);
 }
 
 #[tokio::test]

@@ -191,13 +191,23 @@ impl Line {
             })
     }
 
-    /// For the first, which may be able to start, and the one that would be moved next.
-    pub(super) fn take_wakers(&mut self) -> impl Iterator<Item = Waker> + use<> {
-        let is_out_of_the_way = |it: &Entry| it.is_stored || it.presence == Presence::Left;
-        let next_to_move = self.entries.iter().rposition(is_out_of_the_way);
-        let indices = [Some(0), next_to_move.map(|index| index + 1)];
-        let wakers = indices.map(|index| self.entries.get_mut(index?)?.waker.take());
-        wakers.into_iter().flatten()
+    /// For the first, which may be able to start, and for those that may now move or have to stay.
+    pub(super) fn take_wakers(&mut self, wakers: &mut Vec<Waker>) {
+        wakers.extend(
+            self.entries
+                .front_mut()
+                .and_then(|first| first.waker.take()),
+        );
+        for index in (1..self.entries.len()).rev() {
+            let before = &self.entries[index - 1];
+            let (is_stored, is_left) = (before.is_stored, before.presence == Presence::Left);
+            if is_stored || is_left {
+                wakers.extend(self.entries[index].waker.take());
+            }
+            if is_stored {
+                break;
+            }
+        }
     }
 
     fn at(&self, place: u64) -> std::ops::Range<usize> {

@@ -214,7 +214,7 @@ impl Order {
         let before = (line.stored, line.is_delayed());
         let result = change(line);
         let after = (line.stored, line.is_delayed());
-        self.wakers.extend(line.take_wakers());
+        line.take_wakers(&mut self.wakers);
         if line.is_empty() {
             self.lines.remove(&key);
         }
@@ -252,6 +252,17 @@ mod tests {
         };
         let (ticket, _) = order.enter(1, Some(5), entry);
         (!order.remove_if_double(ticket, is_redelivered)).then_some(ticket)
+    }
+
+    #[test]
+    fn a_move_wakes_the_next_even_if_a_later_one_has_been_left() {
+        let mut order = Order::default();
+        let [first, second, third] = [(); 3].map(|()| order.enter(1, None, Entry::default()).0);
+        order.change(1, |line| line.set_presence(third, Presence::Left));
+        order.wake_on_change(second, Waker::noop());
+        let at = Instant::now();
+        order.change(1, |line| line.set_presence(first, Presence::Copied { at }));
+        assert!(order.wakers.len() == 1 && order.standing(second).may_move);
     }
 
     #[test]

@@ -66,7 +66,11 @@ pub(super) async fn hold(
             connection: connection.clone(),
             ended: ended.clone(),
         }));
-        Err(watch_over(driver, vacancy.leftovers).await)
+        tokio::select! {
+            biased;
+            error = watch_over(driver, vacancy.leftovers) => Err(error),
+            error = load.cut_off(driver) => Err(error),
+        }
     };
     let ordered = &queue.topology.names.ordered;
     let result = tokio::select! {

@@ -2,6 +2,7 @@
 //!
 //! The queue's count would say, but a queue that is slow to answer is reported as empty. So the
 //! worker publishes an empty marker there. Once that is delivered, so is everything before it.
+//! Later markers show that the worker still has the turn.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
@@ -21,6 +22,8 @@ use crate::transport::{Publish, pause_after, true_counts};
 
 /// For the marker to be confirmed, and again for the backlog to come.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// With the patience, it is well under the minute that a standby waits when a node is down.
+const CHECK_INTERVAL: Duration = Duration::from_secs(15);
 const MOMENT: Duration = Duration::from_millis(10);
 /// Many, since a wrong answer here would put a second consumer on the work queue.
 const COUNT_TRIES: u32 = 20;
@@ -70,6 +73,24 @@ impl Load {
         match work.consumers > vacancy.work_consumers {
             true => Err(failed("the work queue has another consumer after all")),
             false => Ok(()),
+        }
+    }
+
+    /// Resolves if a marker no longer comes back. A node that is cut off from its cluster keeps our
+    /// connection open, and once it is back it would deliver to us beside the next worker.
+    pub(super) async fn cut_off(&self, driver: &Driver) -> Error {
+        loop {
+            sleep(CHECK_INTERVAL).await;
+            self.marker_came.store(false, SeqCst);
+            let came_back = async {
+                if self.send_marker(driver).await.unwrap_or(false) {
+                    until(|| self.marker_came.load(SeqCst)).await;
+                }
+            };
+            if timeout(PATIENCE, came_back).await.is_err() {
+                let text = "the ordered queue no longer answers, so another worker may take over";
+                return Error::new(ErrorKind::Unreachable, text);
+            }
         }
     }
 

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use bytes::Bytes;
+use futures_util::TryFutureExt;
+use futures_util::future::try_join_all;
 use tokio::time::{sleep, timeout};
 
 use super::hosts::Host;
@@ -15,7 +17,7 @@ use super::on_a_paused_clock;
 use super::scenario::{ms, someone_elses_queue};
 use super::story::Entry;
 use crate::format::record::Delivery;
-use crate::handler::{Failure, Inner, Message};
+use crate::handler::{Batch, Failure, Inner, Message};
 use crate::model::{Policy, Queue};
 use crate::service::Consumer;
 use crate::support::lock;
@@ -36,7 +38,7 @@ struct Site {
 
 impl Site {
     /// Runs `incident` beside consumers of these queues, for at most an hour. A queue whose name
-    /// begins with `adopted` is someone else's, with a delivery limit of one.
+    /// begins with `adopted` is someone else's, with a delivery limit of one, and `batched` has batches.
     fn run(host: Host, queues: &[&str], outage: Option<usize>, incident: impl AsyncFnOnce(&Site)) {
         on_a_paused_clock(0, async {
             let site = Site {
@@ -94,6 +96,12 @@ impl Site {
         };
         let consumer = match queue.starts_with("adopted") {
             true => Consumer::new(Queue::existing(queue), Policy::default(), handler).prefetch(200),
+            false if queue == "batched" => {
+                let each = move |batch: Batch<Message>| {
+                    try_join_all(batch.into_iter().map(&handler)).map_ok(drop)
+                };
+                Consumer::new(queue, Policy::default().batch(20), each)
+            }
             false => Consumer::new(queue, Policy::default(), handler),
         };
         let consumer = consumer.erased();
@@ -207,6 +215,28 @@ fn messages_that_abort_get_no_job_of_another_worker_or_layer_parked() {
             site.standstill_of("quick").await;
             assert_eq!(site.parked("quick"), ["abort"; 3], "{host:?}");
             assert_eq!(site.parked("slow"), [""; 0], "{host:?}");
+        });
+    }
+}
+
+#[test]
+fn items_that_abort_get_no_other_item_of_their_batches_parked() {
+    for host in [Host::OneWorker, Host::LoopEach] {
+        Site::run(host, &["batched"], None, async |site| {
+            for _ in 0..12 {
+                site.publish("batched", "good", 30);
+                site.publish("batched", "abort", 1);
+                sleep(ms(700)).await;
+            }
+            while site.network.broker.totals(&["batched.parked"]) != (0, 0) {
+                sleep(ms(200)).await;
+            }
+            let parked = site.parked("batched");
+            assert!(
+                parked.iter().all(|it| it == "abort"),
+                "{host:?}: {parked:?}"
+            );
+            assert_eq!(lock(&site.handled).len(), 360, "{host:?}");
         });
     }
 }
