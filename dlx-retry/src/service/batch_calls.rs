@@ -37,7 +37,7 @@ impl Item {
     }
 }
 
-struct Called {
+struct Answers {
     answer: Answer,
     /// For each item, the answer that it has got by itself. It may be empty if none has.
     own: Vec<Option<Answer>>,
@@ -54,8 +54,8 @@ pub(super) async fn run_batch(driver: &Driver, items: Vec<Item>) {
         items.retain(|item| !item.acker.is_lost());
         let began = now();
         if !items.is_empty() {
-            let called = call(driver, &items).await;
-            share_out(items, called, &mut split);
+            let answers = call(driver, &items).await;
+            share_out(items, answers, &mut split);
         }
         // If the broker took the items back, they would start anew with no retry used, for ever.
         let after_another = (now() - joined) + (now() - began);
@@ -71,7 +71,7 @@ pub(super) async fn run_batch(driver: &Driver, items: Vec<Item>) {
     }
 }
 
-async fn call(driver: &Driver, items: &[Item]) -> Called {
+async fn call(driver: &Driver, items: &[Item]) -> Answers {
     let first = &items[0];
     let route = driver.route_of(&first.message);
     let batch = (route.batch_size())
@@ -102,51 +102,53 @@ async fn call(driver: &Driver, items: &[Item]) -> Called {
     if let Answer::Failed(fault) = &answer {
         record_failure(&span, fault.decision.kind);
     }
-    let mut called = Called {
+    let mut answers = Answers {
         answer,
         own: Vec::new(),
         names_failures: false,
     };
-    match (batch.map(|batch| batch.take_failures()), &called.answer) {
+    match (batch.map(|batch| batch.take_failures()), &answers.answer) {
         (None, _) | (_, Answer::Interrupted | Answer::Broke(_)) => {}
         (Some(None), Answer::Failed(_)) => {}
         (Some(None), Answer::Succeeded) => {
-            called.answer = Answer::Broke(Error::invalid(
+            answers.answer = Answer::Broke(Error::invalid(
                 "a layer returned `Ok` for a batch that nothing has read; it is given an empty \
                  message for the whole batch, so skip single messages in the handler",
             ));
         }
         (Some(Some(failures)), _) => {
             let is_named = |it: &_| matches!(it, Some(ItemFailure::Named(_)));
-            called.names_failures = failures.iter().any(is_named);
+            answers.names_failures = failures.iter().any(is_named);
             let own = |failure| match failure {
                 ItemFailure::Named(_) if call.was_told_to_stop() => Answer::Interrupted,
                 ItemFailure::Named(error) | ItemFailure::LeftOut(error) => call.read(error),
             };
-            called.own = failures.into_iter().map(|it| it.map(own)).collect();
+            answers.own = failures.into_iter().map(|it| it.map(own)).collect();
         }
     }
-    called
+    answers
 }
 
 /// Answers the items that the call has decided, and leaves the others to `split`. They are answered
 /// in their order, so that scattered failures don't look like an outage.
-fn share_out(items: Vec<Item>, called: Called, split: &mut Split<Item, Box<Fault>>) {
-    let others = items.len() - called.own.iter().flatten().count();
-    let is_decided = match called.answer {
-        Answer::Failed(_) => others == 1 && !called.names_failures,
+fn share_out(items: Vec<Item>, answers: Answers, split: &mut Split<Item, Box<Fault>>) {
+    let others = items.len() - answers.own.iter().flatten().count();
+    let is_decided = match answers.answer {
+        Answer::Failed(_) => others == 1 && !answers.names_failures,
         _ => true,
     };
-    let (mut own, mut undecided) = (called.own.into_iter(), Vec::new());
+    let (mut own, mut undecided) = (answers.own.into_iter(), Vec::new());
     for item in items {
         match own.next().flatten() {
             Some(own) => item.answer(own),
-            None if is_decided => item.answer(called.answer.clone()),
+            None if is_decided => item.answer(answers.answer.clone()),
             None => undecided.push(item),
         }
     }
-    match called.answer {
-        Answer::Failed(fault) if called.names_failures => split.failed_for_others(undecided, fault),
+    match answers.answer {
+        Answer::Failed(fault) if answers.names_failures => {
+            split.failed_for_others(undecided, fault)
+        }
         Answer::Failed(fault) => split.failed(undecided, fault),
         Answer::Succeeded if others > 0 => split.succeeded(),
         _ => {}

@@ -14,9 +14,9 @@ pub enum Status {
     Consuming,
     /// It keeps order by key, and takes over once the queue has no other consumer.
     Standby,
-    /// It is subscribed and can run nothing, because the broker won't take what it has to publish,
-    /// or because too many messages wait to keep their order. It keeps its deliveries and keeps trying. This is the kind of the cause, and
-    /// [`Health::stalls`] has the text.
+    /// It can run nothing, because the broker won't take what it has to publish, or because too many
+    /// messages wait to keep their order. It keeps its deliveries and keeps trying. This is the kind
+    /// of the cause, and [`Health::stalls`] has the text.
     Stalled(ErrorKind),
     /// It has paused for an outage. See [`Consumer::pause_on_outage`](crate::Consumer::pause_on_outage).
     Paused,
@@ -44,9 +44,8 @@ struct Entry {
 
 impl Entry {
     fn stall(&self) -> Option<&Error> {
-        self.stall
-            .as_ref()
-            .filter(|_| self.status == Status::Consuming && !self.paused)
+        let is_working = matches!(self.status, Status::Consuming | Status::Stalled(_));
+        self.stall.as_ref().filter(|_| is_working && !self.paused)
     }
 
     fn status(&self) -> Status {

@@ -26,6 +26,7 @@ pub(super) async fn watch_for_stalls(driver: Arc<Driver>, health: HealthSender) 
             let lasting = std::mem::replace(&mut arrived_before, arrived) == arrived;
             let mut cause = (driver.queue.group.barriers().iter()).find_map(|it| it.cause());
             cause = cause.or_else(|| driver.engine.read(|it| it.order.as_ref()?.why_full()));
+            cause = cause.or_else(|| driver.ordering.as_ref()?.why_stalled());
             if cause.is_none()
                 && let Some(standstill) = standstill.filter(|_| lasting)
                 && Box::pin(holds_up_work(&driver, &standstill)).await

@@ -204,6 +204,58 @@ async fn workers_that_stop_as_they_subscribe_lose_nothing_to_a_delivery_limit() 
 }
 
 #[tokio::test]
+async fn in_an_alarm_a_new_worker_takes_nothing_that_a_delivery_limit_could_delete() {
+    let mut scene = Scene::on(Broker::start().await.unwrap()).await;
+    let mut queues = Vec::new();
+    for kind in ["quorum", "classic", "ours", "our classic"] {
+        scene.queue = kind.into();
+        queues.push(match kind {
+            "quorum" => scene.adopted(kind, [("x-delivery-limit", 1.into())]).await,
+            "classic" => scene.adopted(kind, []).await,
+            "ours" => Queue::new(kind),
+            _ => Queue::new(kind).classic(),
+        });
+        let consumer = Calls::default().failing(queues[queues.len() - 1].clone(), quick());
+        scene.start(consumer).await.stop().await;
+        scene.publish_many("a", 100).await;
+    }
+    let raise = ["set_vm_memory_high_watermark", "0"];
+    scene.broker.ctl(&raise).await.unwrap();
+
+    // The others delete nothing, and emptying them may be what ends the alarm.
+    for queue in queues.split_off(1) {
+        let applied = Applied::default();
+        let running = scene.start(applied.consumer(queue, quick(), |_, _| false));
+        tokio::join!(running, applied.reach(100)).0.stop().await;
+    }
+
+    let applied = Applied::default();
+    let start = async || {
+        let fails = |body: &str, attempt| body == "a 0" && attempt == 1;
+        let consumer = applied.consumer(queues[0].clone(), quick(), fails);
+        let running = Running::spawn(scene.worker().consume(consumer));
+        until_true("a stall", || !running.health.stalls().is_empty()).await;
+        has_status(&running, Status::Stalled(ErrorKind::Blocked)).await;
+        running
+    };
+    for _ in 0..3 {
+        start().await.stop().await;
+    }
+    let running = start().await;
+    let cause = running.health.stalls()[0].to_string();
+    assert!(cause.contains("delivery limit"), "{cause}");
+    assert_eq!((scene.depth("quorum").await, applied.1.count()), (100, 0));
+
+    let clear = ["set_vm_memory_high_watermark", "0.6"];
+    scene.broker.ctl(&clear).await.unwrap();
+    applied.reach(100).await;
+    has_status(&running, Status::Consuming).await;
+    running.stop().await;
+    let sent = Vec::from_iter((0..100).map(|number| format!("a {number}")));
+    assert_eq!(applied.all(), sent);
+}
+
+#[tokio::test]
 async fn a_standby_outlives_a_deleted_queue_and_shows_a_lost_broker() {
     let (scene, applied) = (Scene::new().await, Applied::default());
     let consumer = || applied.consumer(&scene.queue, quick(), |_, _| false);

@@ -86,10 +86,10 @@ impl Line {
             entry.was_interrupted |= original.was_interrupted;
             entry.is_suspect = original.is_suspect;
         }
-        self.entries.insert(index, entry);
-        if std::mem::take(&mut self.entries[index].is_stored) {
-            self.store(index);
+        if entry.is_stored {
+            self.stored.add(entry.bytes);
         }
+        self.entries.insert(index, entry);
         original?.slot
     }
 
@@ -150,9 +150,11 @@ impl Line {
         let Some(index) = self.index(ticket) else {
             return false;
         };
-        self.entries[index].presence = presence;
-        if matches!(presence, Presence::Copied { .. }) && !self.entries[index].is_stored {
-            self.store(index);
+        let entry = &mut self.entries[index];
+        entry.presence = presence;
+        if matches!(presence, Presence::Copied { .. }) && !entry.is_stored {
+            entry.is_stored = true;
+            self.stored.add(entry.bytes);
         }
         true
     }
@@ -219,18 +221,11 @@ impl Line {
         (self.at(ticket.place)).find(|index| self.entries[*index].owner == ticket.owner)
     }
 
-    fn store(&mut self, index: usize) {
-        self.entries[index].is_stored = true;
-        self.stored.messages += 1;
-        self.stored.bytes += self.entries[index].bytes;
-    }
-
     fn remove_at(&mut self, index: usize) -> Option<Entry> {
         let entry = self.entries.remove(index)?;
         self.running.take_if(|owner| *owner == entry.owner);
         if entry.is_stored {
-            self.stored.messages -= 1;
-            self.stored.bytes -= entry.bytes;
+            self.stored.remove(entry.bytes);
         }
         Some(entry)
     }

@@ -58,6 +58,18 @@ struct Stored {
     bytes: usize,
 }
 
+impl Stored {
+    fn add(&mut self, bytes: usize) {
+        self.messages += 1;
+        self.bytes += bytes;
+    }
+
+    fn remove(&mut self, bytes: usize) {
+        self.messages -= 1;
+        self.bytes -= bytes;
+    }
+}
+
 /// Names one delivery's entry.
 #[derive(Clone, Copy, Debug)]
 struct Ticket {

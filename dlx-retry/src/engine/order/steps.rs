@@ -80,6 +80,7 @@ impl Step<'_> {
         };
         let key = keyed.key.unwrap_or_else(|| self.message.fingerprint());
         let (ticket, slot) = self.order().enter(key, keyed.place, entry);
+        let is_marked = slot.is_some();
         self.job.in_order = Some(Box::new(InOrder {
             ticket,
             due: self.situation.now + keyed.wait,
@@ -87,11 +88,10 @@ impl Step<'_> {
             survived,
             stays: false,
             needs_mark: false,
-            is_marked: slot.is_some(),
+            is_marked,
             moves_on_stop: keyed.moves_on_stop,
             is_leaving: false,
         }));
-        let is_marked = slot.is_some();
         self.job.place = slot.unwrap_or_default();
         if self.order().remove_if_double(ticket, history.redelivered) {
             return self.settle(Settlement::Ack, Outcome::Requeued);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::load::is_marker;
+use super::marker::is_marker;
 use crate::engine::{Job, Settlement, Source};
 use crate::model::{Error, ErrorKind};
 use crate::service::acker::Acker;
@@ -14,7 +14,7 @@ use crate::service::fetcher::run_all;
 use crate::service::side_queues::Polling;
 use crate::service::task::Task;
 use crate::support::now;
-use crate::transport::{Consume, Request};
+use crate::transport::Consume;
 
 /// How many are moved together.
 const AT_ONCE: u16 = 64;
@@ -74,10 +74,6 @@ async fn bring_back(driver: &Arc<Driver>) -> Result<(), Error> {
         }
         run_all(moves).await;
     }
-    let closed = async {
-        driver.queue.acks_read().await;
-        channel.request(Request::Close).await
-    };
-    driver.within_grace(&channel.connection, closed).await;
+    driver.close_after_acks(&channel).await;
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! One turn: gives the ordered queue's deliveries to the engine, until the turn is lost or given up.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -9,16 +9,16 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-use super::load::{Load, is_marker, until};
+use super::load::Load;
+use super::marker::{Markers, is_marker};
 use super::take::Taken;
-use super::{OurTurn, Turn};
+use super::{OurTurn, Turn, until};
 use crate::engine::{Engine, Job, Order, Settlement, Source};
 use crate::model::{Error, ErrorKind};
 use crate::service::driver::Driver;
 use crate::service::task::Task;
 use crate::service::{AckSink, Acker, LogOnce, watchdog};
 use crate::support::{now, step_aside};
-use crate::transport::Request;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(5);
 /// How many deliveries are dispatched before other tasks get a turn.
@@ -38,13 +38,14 @@ pub(super) async fn hold(
     let (mut sink, scope) = AckSink::new(channel.clone(), driver.stop.child_token());
     sink.release();
     let (ended, delivered) = (CancellationToken::new(), AtomicBool::new(false));
-    let load = Load::new();
+    let (markers, count) = (Markers::new(), AtomicU32::new(0));
     let dispatch_all = async {
         loop {
             let cancelled = || Error::new(ErrorKind::Refused, "the broker cancelled the consumer");
             let delivery = deliveries.next().await.ok_or_else(cancelled)??;
-            delivered.store(true, Relaxed);
-            load.note(&delivery);
+            delivered.store(true, SeqCst);
+            count.fetch_add(1, SeqCst);
+            markers.note(&delivery);
             let (tag, acker) = (delivery.tag, Acker::Batched(scope.clone()));
             if is_marker(&delivery) {
                 scope.settle(tag, Settlement::Ack);
@@ -58,7 +59,14 @@ pub(super) async fn hold(
         }
     };
     let open = async {
-        load.complete(driver, vacancy).await?;
+        let load = Load {
+            driver,
+            turn,
+            markers: &markers,
+            deliveries: &count,
+            vacancy,
+        };
+        load.complete().await?;
         driver.update(None, |engine| engine.order.iter_mut().for_each(Order::open));
         let backlog = vacancy.backlog;
         info!(queue = queue.name(), backlog, "this worker has the turn");
@@ -69,7 +77,7 @@ pub(super) async fn hold(
         tokio::select! {
             biased;
             error = watch_over(driver, vacancy.leftovers) => Err(error),
-            error = load.cut_off(driver) => Err(error),
+            error = markers.cut_off(driver) => Err(error),
         }
     };
     let ordered = &queue.topology.names.ordered;
@@ -91,12 +99,8 @@ pub(super) async fn hold(
             _ = connection.lost() => {}
             () = all_ended => {}
         }
-        let leave = async {
-            sink.all_written().await;
-            queue.acks_read().await;
-            channel.request(Request::Close).await
-        };
-        driver.within_grace(connection, leave).await;
+        driver.within_grace(connection, sink.all_written()).await;
+        driver.close_after_acks(&channel).await;
     }
     // First, so that no delivery of this turn is started once its line has been forgotten.
     drop(sink);

@@ -1,137 +1,83 @@
-//! Finds out when all of the ordered queue has arrived, and the work queue can be taken.
-//!
-//! The queue's count would say, but a queue that is slow to answer is reported as empty. So the
-//! worker publishes an empty marker there. Once that is delivered, so is everything before it.
-//! Later markers show that the worker still has the turn.
+//! The start of a turn: all of the ordered queue has to arrive before the work queue is taken.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use lapin::BasicProperties;
-use lapin::types::{AMQPValue, FieldTable};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::marker::{Markers, PATIENCE, Sent};
 use super::take::Vacancy;
+use super::{Turn, until};
 use crate::engine::Order;
-use crate::format::headers;
-use crate::format::record::Delivery;
 use crate::model::{Error, ErrorKind};
 use crate::service::driver::Driver;
-use crate::support::random_id;
-use crate::transport::{Publish, pause_after, true_counts};
+use crate::transport::true_counts;
 
-/// For the marker to be confirmed, and again for the backlog to come.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// With the patience, it is well under the minute that a standby waits when a node is down.
-const CHECK_INTERVAL: Duration = Duration::from_secs(15);
-const MOMENT: Duration = Duration::from_millis(10);
 /// Many, since a wrong answer here would put a second consumer on the work queue.
 const COUNT_TRIES: u32 = 20;
+/// Between tries of whether the broker takes moves again.
+const TRY_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) struct Load {
-    marker: AMQPValue,
-    marker_came: AtomicBool,
-    deliveries: AtomicU32,
+pub(super) struct Load<'a> {
+    pub(super) driver: &'a Driver,
+    pub(super) turn: &'a watch::Sender<Turn>,
+    pub(super) markers: &'a Markers,
+    /// How many the ordered queue has delivered. They must be dispatched meanwhile.
+    pub(super) deliveries: &'a AtomicU32,
+    pub(super) vacancy: Vacancy,
 }
 
-/// A marker is only to be acked. It may be an earlier worker's.
-pub(super) fn is_marker(delivery: &Delivery) -> bool {
-    headers::get(&delivery.properties, headers::MARKER).is_some()
-}
-
-impl Load {
-    pub(super) fn new() -> Self {
-        Self {
-            marker: random_id().cast_signed().into(),
-            marker_came: AtomicBool::new(false),
-            deliveries: AtomicU32::new(0),
-        }
-    }
-
-    pub(super) fn note(&self, delivery: &Delivery) {
-        self.deliveries.fetch_add(1, SeqCst);
-        if headers::get(&delivery.properties, headers::MARKER) == Some(&self.marker) {
-            self.marker_came.store(true, SeqCst);
-        }
-    }
-
-    /// The ordered queue's deliveries must be dispatched meanwhile.
-    pub(super) async fn complete(&self, driver: &Driver, vacancy: Vacancy) -> Result<(), Error> {
-        let failed = |text| Error::new(ErrorKind::Unreachable, text);
-        let sent = timeout(PATIENCE, self.send_marker(driver)).await;
-        let has_marker = sent.map_err(|_| failed("the ordered queue confirms nothing"))??;
-        let arrived = until(|| match has_marker {
-            true => self.marker_came.load(SeqCst),
-            false => self.deliveries.load(SeqCst) >= vacancy.backlog,
-        });
-        (timeout(PATIENCE, arrived).await).map_err(|_| failed("part of the backlog never came"))?;
+impl Load<'_> {
+    /// Returns once the work queue can be taken.
+    pub(super) async fn complete(self) -> Result<(), Error> {
+        let (engine, queue) = (&self.driver.engine, &self.driver.queue);
+        self.await_backlog().await?;
         // The work queue may delete its redeliveries at the next interruption, so we don't take
-        // them while their moves would have to wait behind these.
-        until(|| !(driver.engine).read(|it| it.order.iter().any(Order::is_recounting))).await;
+        // them while their moves would have to wait, for the broker or behind other moves.
+        if !self.vacancy.loop_is_subscribed {
+            self.await_room_for_moves().await?;
+        }
+        until(|| !engine.read(|it| it.order.iter().any(Order::is_recounting))).await;
 
-        let work = true_counts(COUNT_TRIES, || driver.queue.counts(driver.queue.name())).await?;
-        match work.consumers > vacancy.work_consumers {
+        let work = true_counts(COUNT_TRIES, || queue.counts(queue.name())).await?;
+        match work.consumers > self.vacancy.work_consumers {
             true => Err(failed("the work queue has another consumer after all")),
             false => Ok(()),
         }
     }
 
-    /// Resolves if a marker no longer comes back. A node that is cut off from its cluster keeps our
-    /// connection open, and once it is back it would deliver to us beside the next worker.
-    pub(super) async fn cut_off(&self, driver: &Driver) -> Error {
-        loop {
-            sleep(CHECK_INTERVAL).await;
-            self.marker_came.store(false, SeqCst);
-            let came_back = async {
-                if self.send_marker(driver).await.unwrap_or(false) {
-                    until(|| self.marker_came.load(SeqCst)).await;
-                }
-            };
-            if timeout(PATIENCE, came_back).await.is_err() {
-                let text = "the ordered queue no longer answers, so another worker may take over";
-                return Error::new(ErrorKind::Unreachable, text);
-            }
-        }
+    async fn await_backlog(&self) -> Result<(), Error> {
+        let sent = timeout(PATIENCE, self.markers.send(self.driver)).await;
+        let sent = sent.map_err(|_| failed("the ordered queue confirms nothing"))??;
+        let arrived = until(|| match sent {
+            Sent::Confirmed => self.markers.one_came(),
+            // Only consuming may end an alarm, so the count has to do.
+            Sent::Prevented(_) => self.deliveries.load(SeqCst) >= self.vacancy.backlog,
+        });
+        (timeout(PATIENCE, arrived).await).map_err(|_| failed("part of the backlog never came"))
     }
 
-    /// Gives `false` if the broker takes no message just now. Only consuming may end an alarm, so
-    /// the count has to do then.
-    async fn send_marker(&self, driver: &Driver) -> Result<bool, Error> {
-        let (queue, mut table) = (&driver.queue, FieldTable::default());
-        table.insert(headers::MARKER.into(), self.marker.clone());
-        let properties = BasicProperties::default().with_headers(table);
-        let publish = Publish {
-            exchange: &queue.topology.names.moves,
-            routing_key: &queue.topology.names.ordered,
-            body: &[],
-            properties: &properties,
-            mandatory: true,
-        };
-        // Giving the turn up would add to the broker's count of deliveries for the whole queue.
-        let sent = async {
-            let mut failures = 0;
-            loop {
-                match queue.moves.send(publish).await {
-                    Err(error) if error.is_transient() && error.kind() != ErrorKind::Blocked => {}
-                    sent => return sent,
+    /// Those behind a failure can neither run nor be moved in an alarm, so each restart would bring
+    /// a whole prefetch nearer to the limit. A message's count shows only once it has been taken.
+    async fn await_room_for_moves(&self) -> Result<(), Error> {
+        let mut is_waiting = false;
+        while let Sent::Prevented(cause) = self.markers.send_like_a_move(self.driver).await? {
+            if !std::mem::replace(&mut is_waiting, true) {
+                if !self.driver.queue.may_delete_at_a_delivery_limit().await? {
+                    break;
                 }
-                sleep(pause_after(failures)).await;
-                failures += 1;
+                self.turn.send_replace(Turn::CannotMove(cause.context(
+                    "nothing is taken from the queue while nothing can be moved, since it may \
+                     delete messages at a delivery limit",
+                )));
             }
-        };
-        tokio::select! {
-            biased;
-            sent = sent => match sent {
-                Err(error) if matches!(error.kind(), ErrorKind::Blocked | ErrorKind::Refused) => Ok(false),
-                sent => sent.map(|()| true),
-            },
-            () = until(|| queue.publishing.is_blocked()) => Ok(false),
+            sleep(TRY_INTERVAL).await;
         }
+        Ok(())
     }
 }
 
-pub(super) async fn until(holds: impl Fn() -> bool) {
-    while !holds() {
-        sleep(MOMENT).await;
-    }
+fn failed(text: &str) -> Error {
+    Error::new(ErrorKind::Unreachable, text)
 }

@@ -3,6 +3,7 @@
 mod earlier;
 mod hold;
 mod load;
+mod marker;
 mod take;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
@@ -25,7 +26,9 @@ use crate::engine::{Engine, Keyed, Source};
 use crate::format::headers;
 use crate::handler::Message;
 use crate::model::{Error, ErrorKind};
-use crate::transport::{Connection, pause_after};
+use crate::transport::{Channel, Connection, Request, pause_after};
+
+const MOMENT: Duration = Duration::from_millis(10);
 
 /// Gives the hash of a message's key.
 pub(super) type KeyOf = Arc<dyn Fn(&Message) -> u64 + Send + Sync>;
@@ -42,6 +45,8 @@ pub(crate) struct Ordering {
 enum Turn {
     Unknown,
     SomeoneElses,
+    /// Ours, but the work queue is not to be taken yet.
+    CannotMove(Error),
     Ours(OurTurn),
     /// The broker cannot be asked just now.
     OutOfReach,
@@ -80,10 +85,19 @@ impl Ordering {
                 Turn::Ours(turn) if !turn.ended.is_cancelled() => return Ok(turn),
                 Turn::Refused(error) => return Err(error),
                 Turn::SomeoneElses => show(Status::Standby),
+                Turn::CannotMove(cause) => show(Status::Stalled(cause.kind())),
                 Turn::OutOfReach => show(Status::Reconnecting),
                 Turn::Ours(_) | Turn::Unknown => {}
             }
             let _ = turns.changed().await;
+        }
+    }
+
+    /// Why it has the turn and takes nothing from the work queue, if that is so.
+    pub(super) fn why_stalled(&self) -> Option<Error> {
+        match &*self.turn.borrow() {
+            Turn::CannotMove(cause) => Some(cause.clone()),
+            _ => None,
         }
     }
 }
@@ -132,6 +146,22 @@ impl Driver {
                 drop(one_at_a_time);
             });
         }
+    }
+
+    /// A close would make the broker drop the acks that it hasn't read yet.
+    async fn close_after_acks(&self, channel: &Channel) {
+        let closed = async {
+            self.queue.acks_read().await;
+            channel.request(Request::Close).await
+        };
+        self.within_grace(&channel.connection, closed).await;
+    }
+}
+
+/// For what happens only as a turn begins or ends, and so isn't worth a wake-up for each message.
+async fn until(holds: impl Fn() -> bool) {
+    while !holds() {
+        sleep(MOMENT).await;
     }
 }
 

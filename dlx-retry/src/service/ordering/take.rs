@@ -59,6 +59,7 @@ pub(super) struct Vacancy {
     pub(super) leftovers: u32,
     /// How many consumers the work queue may have: leftovers, and the user's loop.
     pub(super) work_consumers: u32,
+    pub(super) loop_is_subscribed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -192,6 +193,7 @@ impl<'a> Taker<'a> {
             backlog: ordered.ready,
             leftovers,
             work_consumers: ours + others,
+            loop_is_subscribed: ours > 0,
         };
         Ok(match others {
             0 => Found::Free(vacancy),

@@ -10,6 +10,7 @@ use super::setup::Setup;
 use crate::format::headers::from_text;
 use crate::format::topology::QueuePart;
 use crate::model::{Error, ErrorKind};
+use crate::support::lock;
 
 #[derive(Default)]
 pub(super) struct OrderedState {
@@ -54,24 +55,46 @@ impl ManagedQueue {
         if !self.group.options.declares || !self.topology.queue.existing {
             return Ok(self.group.options.declares);
         }
-        let mut arguments = FieldTable::default();
-        arguments.insert("x-queue-type".into(), from_text("quorum"));
-        let name = self.name().into();
-        let declarer = self.declarer().await?;
-        declarer.find_queue(self.name()).await?;
-        // The broker names the first difference: durability, then auto-delete, then the arguments.
-        let Err(error) = declarer.queue(&QueuePart { name, arguments }, true).await else {
+        let Some(error) = self.difference_from_a_plain_quorum_queue().await? else {
             return Ok(true);
         };
         let differs_in = |what| error.refusal().is_some_and(|why| why.differs_in(what));
         match error.kind() {
-            _ if error.is_transient() => Err(error),
             _ if differs_in("auto_delete") => Err(Error::new(
                 ErrorKind::Conflict,
                 "`ordered_by` cannot keep order on an auto-delete queue, which would vanish \
                  whenever another worker takes over; declare it without auto-delete",
             )),
             kind => Ok(kind == ErrorKind::Conflict && !differs_in("durable")),
+        }
+    }
+
+    /// False if the work queue is known to park at its delivery limit, or to be classic and have none.
+    pub(crate) async fn may_delete_at_a_delivery_limit(&self) -> Result<bool, Error> {
+        let differs = (lock(&self.state).findings.as_ref()).is_none_or(|it| it.differs);
+        let is_our_classic = self.topology.queue.classic && !self.topology.queue.existing;
+        if !self.group.options.declares {
+            return Ok(true);
+        }
+        if self.capabilities().counts_deliveries || (is_our_classic && !differs) {
+            return Ok(false);
+        }
+        let difference = self.difference_from_a_plain_quorum_queue().await?;
+        let refusal = difference.as_ref().and_then(Error::refusal);
+        let shows_classic = |what| refusal.is_some_and(|why| why.differs_in(what));
+        Ok(!["durable", "x-queue-type"].into_iter().any(shows_classic))
+    }
+
+    /// The broker names the first difference: durability, then auto-delete, then the arguments.
+    async fn difference_from_a_plain_quorum_queue(&self) -> Result<Option<Error>, Error> {
+        let mut arguments = FieldTable::default();
+        arguments.insert("x-queue-type".into(), from_text("quorum"));
+        let name = self.name().into();
+        let declarer = self.declarer().await?;
+        declarer.find_queue(self.name()).await?;
+        match declarer.queue(&QueuePart { name, arguments }, true).await {
+            Err(error) if error.is_transient() => Err(error),
+            declared => Ok(declared.err()),
         }
     }
 }

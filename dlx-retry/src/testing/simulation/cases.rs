@@ -38,7 +38,8 @@ struct Site {
 
 impl Site {
     /// Runs `incident` beside consumers of these queues, for at most an hour. A queue whose name
-    /// begins with `adopted` is someone else's, with a delivery limit of one, and `batched` has batches.
+    /// begins with `adopted` is someone else's, with a delivery limit of one. `batched` has batches,
+    /// and in one that ends with `ordered` all messages have the same key.
     fn run(host: Host, queues: &[&str], outage: Option<usize>, incident: impl AsyncFnOnce(&Site)) {
         on_a_paused_clock(0, async {
             let site = Site {
@@ -104,7 +105,10 @@ impl Site {
             }
             false => Consumer::new(queue, Policy::default(), handler),
         };
-        let consumer = consumer.erased();
+        let consumer = match queue.ends_with("ordered") {
+            true => consumer.ordered_by(|_| ()).erased(),
+            false => consumer.erased(),
+        };
         outage.into_iter().fold(consumer, Consumer::pause_on_outage)
     }
 
@@ -123,6 +127,10 @@ impl Site {
 
     fn deploy(&self) {
         lock(&self.process).as_ref().unwrap().told_to_stop.cancel();
+    }
+
+    fn kill(&self) {
+        lock(&self.process).as_ref().unwrap().kill(Fault::Crash);
     }
 
     /// When the short handlers, or the long ones, succeeded.
@@ -194,7 +202,7 @@ fn two_kills_with_no_bad_message_cause_no_standstill() {
             site.publish("slow", "long", 100);
             for _ in 0..2 {
                 sleep(ms(2000)).await;
-                lock(&site.process).as_ref().unwrap().kill(Fault::Crash);
+                site.kill();
             }
             assert_eq!(
                 site.standstill_of("quick").await,
@@ -427,6 +435,28 @@ fn a_message_that_aborts_gets_none_deleted_at_a_delivery_limit_in_any_queue_of_t
                 }
                 assert_eq!(site.parked(culprits_queue), ["abort"]);
                 assert_eq!(lock(&site.handled).len(), 400, "{host:?}, {culprits_queue}");
+            });
+        }
+    }
+}
+
+#[test]
+fn restarts_in_an_alarm_get_no_ordered_message_deleted_at_a_delivery_limit() {
+    for host in [Host::OneWorker, Host::LoopEach, Host::AwaitingLoopEach] {
+        for restart in [Site::kill, Site::deploy] {
+            Site::run(host, &["adopted ordered"], None, async |site| {
+                sleep(Duration::from_secs(10)).await;
+                site.network.raise_alarm(Duration::from_secs(1500));
+                site.publish("adopted ordered", "once", 1);
+                site.publish("adopted ordered", "good", 299);
+                for _ in 0..25 {
+                    sleep(Duration::from_secs(50)).await;
+                    restart(site);
+                }
+                while site.network.broker.totals(&[]) != (0, 0) {
+                    sleep(ms(1000)).await;
+                }
+                assert_eq!(lock(&site.handled).len(), 300, "{host:?}");
             });
         }
     }

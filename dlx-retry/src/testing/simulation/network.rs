@@ -97,6 +97,10 @@ impl Network {
         Duration::from_millis(lock(&self.chance).0.u64(..=millis))
     }
 
+    pub(super) fn raise_alarm(&self, length: Duration) {
+        *lock(&self.alarm_until) = Instant::now() + length;
+    }
+
     fn draw(&self, chance: f64) -> Option<Fault> {
         use Fault::*;
         let (rng, left) = &mut *lock(&self.chance);
@@ -148,7 +152,7 @@ impl Wire {
             Fault::Deploy => life.told_to_stop.cancel(),
             Fault::Cut => self.raw.cut(),
             Fault::Delay => sleep(network.up_to(2000)).await,
-            Fault::Alarm => *lock(&network.alarm_until) = Instant::now() + network.up_to(8000),
+            Fault::Alarm => network.raise_alarm(network.up_to(8000)),
             Fault::Silence => return true,
         }
         false
