@@ -197,7 +197,8 @@ impl<'a> Step<'a> {
         // If it ended the last process, its copy could end this one before the original is acked.
         let returns_after_crash =
             self.job.source == Source::Returning && facts.history.noted_interruptions > 0;
-        if (redelivered && plan.is_some()) || returns_after_crash {
+        // A crash while a suspect is only being put back would count as if it had run alone.
+        if ((redelivered || facts.is_suspect) && plan.is_some()) || returns_after_crash {
             self.job.barrier = Some(self.hold_for_redelivery(survived));
         }
         plan

@@ -101,7 +101,8 @@ impl Site {
                 let each = move |batch: Batch<Message>| {
                     try_join_all(batch.into_iter().map(&handler)).map_ok(drop)
                 };
-                Consumer::new(queue, Policy::default().batch(20), each)
+                // So that a single crash that is charged to the wrong message parks it.
+                Consumer::new(queue, Policy::default().batch(20).crashes(1), each)
             }
             false => Consumer::new(queue, Policy::default(), handler),
         };
@@ -231,10 +232,11 @@ fn messages_that_abort_get_no_job_of_another_worker_or_layer_parked() {
 fn items_that_abort_get_no_other_item_of_their_batches_parked() {
     for host in [Host::OneWorker, Host::LoopEach] {
         Site::run(host, &["batched"], None, async |site| {
-            for _ in 0..12 {
-                site.publish("batched", "good", 30);
+            // Slowly enough that new culprits meet suspects that have been interrupted once.
+            for _ in 0..30 {
+                site.publish("batched", "good", 19);
                 site.publish("batched", "abort", 1);
-                sleep(ms(700)).await;
+                sleep(ms(2500)).await;
             }
             while site.network.broker.totals(&["batched.parked"]) != (0, 0) {
                 sleep(ms(200)).await;
@@ -244,7 +246,7 @@ fn items_that_abort_get_no_other_item_of_their_batches_parked() {
                 parked.iter().all(|it| it == "abort"),
                 "{host:?}: {parked:?}"
             );
-            assert_eq!(lock(&site.handled).len(), 360, "{host:?}");
+            assert_eq!(lock(&site.handled).len(), 570, "{host:?}");
         });
     }
 }
