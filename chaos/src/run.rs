@@ -76,7 +76,9 @@ async fn exercise(
 
     let mut rng = fastrand::Rng::with_seed(options.seed);
     let plan = plan::draw(options.faults, &mut rng);
+    let urls = Vec::from_iter(ports.iter().map(|port| format!("amqp://127.0.0.1:{port}")));
     let publisher = Publisher {
+        for_delays: dlx_retry::Publisher::connect(urls).await?,
         ports: ports.clone(),
         ledger: ledger.clone(),
         rng,

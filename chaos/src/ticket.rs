@@ -1,5 +1,7 @@
 //! A message's body: its number, and what the handler is to do with it.
 
+use std::time::{Duration, SystemTime};
+
 use serde::{Deserialize, Serialize};
 
 use crate::RETRIES;
@@ -11,6 +13,14 @@ const ABORT_EVERY: u32 = 2500;
 pub(crate) struct Ticket {
     pub(crate) number: u32,
     pub(crate) script: Script,
+    /// Set if it is sent with a delay. All the processes share one clock.
+    pub(crate) due: Option<SystemTime>,
+}
+
+/// One message in twenty has one. All but the first of these take two holding queues.
+pub(crate) fn delay_of(number: u32) -> Option<Duration> {
+    let millis = [700, 1900, 2400, 2900][number as usize / 20 % 4];
+    (number % 20 == 19).then(|| Duration::from_millis(millis))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
-use dlx_retry::{Batch, Consumer, Json, Message, Policy, Queue, Reason, Worker};
+use dlx_retry::{Batch, Consumer, Failure, Json, Message, Policy, Queue, Reason, Worker};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::ledger::Entry;
@@ -94,8 +94,13 @@ async fn handle_batch(batch: Batch<Message>) -> Result<()> {
 
 async fn begin(messages: &[Message]) {
     for message in messages {
+        let Ticket { number, due, .. } = ticket(message);
+        // The broker's clock is in whole milliseconds.
+        if due.is_some_and(|due| SystemTime::now() + Duration::from_millis(2) < due) {
+            report(&Entry::Early { number });
+        }
         report(&Entry::Began {
-            number: ticket(message).number,
+            number,
             attempt: message.attempt().number(),
             nacked: (message.deaths().iter()).any(|death| death.reason == Reason::Rejected),
         });
@@ -106,9 +111,12 @@ async fn begin(messages: &[Message]) {
 }
 
 fn follow(message: &Message) -> Result<()> {
-    let Ticket { number, script } = ticket(message);
+    let Ticket { number, script, .. } = ticket(message);
     match script {
         Script::SucceedAfter(failures) if message.attempt().number() > failures => Ok(()),
+        Script::SucceedAfter(_) if number.is_multiple_of(10) => {
+            Err(Failure::retry_after(Duration::from_millis(1900), "in two waits").into())
+        }
         Script::SucceedAfter(_) | Script::Fail => bail!("message {number} fails"),
         Script::Panic => panic!("message {number} panics"),
         Script::Abort => std::process::abort(),

@@ -1,11 +1,26 @@
 //! A body as lines of JSON, text or hex.
 
+use dlx_retry::parking_lot::Parked;
 use serde::de::IgnoredAny;
 
 use crate::words;
 
+/// A title, and the lines. It is decoded as for a handler, and is otherwise shown as it is stored.
+pub(crate) fn describe(message: &Parked, hex: bool, limit: usize) -> (String, Vec<String>) {
+    let size = |bytes: &[u8]| words::number(bytes.len() as u64);
+    let text = (!hex).then(|| message.text().ok()).flatten();
+    let shown = text.as_ref().map_or(&message.body[..], String::as_bytes);
+    let (form, lines) = render(shown, hex, limit);
+    let origin = match shown == message.body {
+        true => String::new(),
+        false => format!(", decoded from {}", size(&message.body)),
+    };
+    let title = format!("Body ({form}, {} bytes{origin})", size(shown));
+    (title, lines)
+}
+
 /// The form's name, and the lines for about the first `limit` bytes.
-pub(crate) fn render(body: &[u8], hex: bool, limit: usize) -> (&'static str, Vec<String>) {
+fn render(body: &[u8], hex: bool, limit: usize) -> (&'static str, Vec<String>) {
     let text = str::from_utf8(body).ok();
     let (form, mut lines) = match text.filter(|text| !hex && !text.contains('\0')) {
         Some(text) => {

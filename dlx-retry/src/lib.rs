@@ -112,6 +112,7 @@ pub use bytes::Bytes;
 pub use dlx_retry_macros::dead_letter;
 pub use lapin;
 
+pub use self::format::body::BodyError;
 pub use self::format::record::Death;
 pub use self::format::topology::{Role, Topology};
 pub use self::handler::{

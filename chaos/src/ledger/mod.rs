@@ -11,7 +11,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::ticket::{Script, Ticket};
+use crate::ticket::{Script, Ticket, delay_of};
 use crate::{RETRIES, Shape};
 
 const ATTEMPTS: u32 = RETRIES + 1;
@@ -26,6 +26,8 @@ pub(crate) enum Entry {
         attempt: u32,
         nacked: bool,
     },
+    /// It was sent with a delay, and has begun before that was over.
+    Early { number: u32 },
     Succeeded {
         number: u32,
         /// The workers' pipes are not read in step, so the order of their lines says nothing.
@@ -59,6 +61,7 @@ struct Account {
     parked: Vec<String>,
     /// It was still in a queue when the run ended.
     left_over: bool,
+    was_early: bool,
 }
 
 #[derive(Clone)]
@@ -93,8 +96,13 @@ impl Ledger {
             most_calls: MOST_CALLS * (1 + self.shape.batch.map_or(0, usize::ilog2)),
             parked: Vec::new(),
             left_over: false,
+            was_early: false,
         });
-        Ticket { number, script }
+        Ticket {
+            number,
+            script,
+            due: None,
+        }
     }
 
     pub(crate) fn issued(&self) -> u32 {
@@ -125,6 +133,7 @@ impl Ledger {
                     account.attempts.insert(attempt);
                 });
             }
+            Entry::Early { number } => self.update(number, |account| account.was_early = true),
             Entry::Succeeded { number, at } => self.update(number, |account| {
                 account.successes += 1;
                 account.first_success = Some(account.first_success.unwrap_or(at).min(at));
@@ -164,10 +173,12 @@ impl Ledger {
     }
 
     /// For each key whose first successes are out of order: a message that was overtaken, and by
-    /// which. One with no confirm may have reached the queue late, so it is left out.
+    /// which. One with a delay or no confirm may have reached the queue late, so it is left out.
     fn overtaken(&self) -> BTreeMap<u32, (u32, u32)> {
         let (mut latest, mut overtaken) = (BTreeMap::new(), BTreeMap::new());
-        for (number, account) in (0..).zip(&self.accounts).filter(|(_, it)| it.confirmed) {
+        let is_in_line =
+            |(number, it): &(u32, &Account)| it.confirmed && delay_of(*number).is_none();
+        for (number, account) in (0..).zip(&self.accounts).filter(is_in_line) {
             if let Some((key, at)) = self.shape.key_of(number).zip(account.first_success)
                 && let Some((earlier, earlier_at)) = latest.insert(key, (number, at))
                 && at < earlier_at

@@ -22,6 +22,7 @@ pub(crate) struct Report {
     pub(super) good_parked: u64,
     pub(super) endless: u64,
     pub(super) mistreated: u64,
+    pub(super) early: u64,
     pub(super) keys_out_of_order: u64,
 
     pub(super) repeated_attempts: u64,
@@ -63,6 +64,7 @@ impl Ledger {
             good_parked: failing("good, but parked", |a| a.is_good() && !a.parked.is_empty()),
             endless: failing("retried without end", Account::is_endless),
             mistreated: failing("wrong attempts or reason", Account::is_mistreated),
+            early: failing("before its delay was over", |a| a.was_early),
             keys_out_of_order: overtaken.len() as u64,
             // A batch that fails is called again by design.
             repeated_attempts: match self.shape.batch {
@@ -107,6 +109,7 @@ impl fmt::Display for Report {
             ("good messages parked", self.good_parked),
             ("retried without end", self.endless),
             ("wrong attempts or reason", self.mistreated),
+            ("delayed messages that ran early", self.early),
             ("keys out of order", self.keys_out_of_order),
             ("duplicate attempts", self.repeated_attempts),
             ("duplicate successes", self.extra_successes),

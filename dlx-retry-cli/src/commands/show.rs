@@ -23,7 +23,7 @@ pub(crate) struct Args {
     /// The message's id, from `dlx list`
     id: Id,
 
-    /// Show the body in hex, even if it is text
+    /// Show the stored bytes in hex, even if they are text
     #[arg(long)]
     hex: bool,
 
@@ -50,13 +50,12 @@ pub(crate) async fn run(args: Args, broker: &Broker, json: bool) -> Outcome {
         return terminal::print(message.to_json());
     }
     let limit = if args.full { usize::MAX } else { BODY_SHOWN };
-    let (form, body) = body::render(&message.body, args.hex, limit);
-    let size = words::number(message.body.len() as u64);
+    let (title, body) = body::describe(&message, args.hex, limit);
     let sections = [
         ("Message".into(), history(&message, SystemTime::now())),
         ("Error".into(), vec![message.error.clone()]),
         ("Properties".into(), properties(&message)),
-        (format!("Body ({form}, {size} bytes)"), body),
+        (title, body),
     ];
     let sections = sections.iter().map(|(title, lines)| {
         let mut text = style(title).bold().to_string();

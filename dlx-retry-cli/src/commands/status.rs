@@ -54,7 +54,7 @@ pub(crate) async fn run(args: Args, broker: &Broker, json: bool) -> Outcome {
         (Some(management), _) => Source::Management(management),
         (None, Some(queue)) => {
             let topology = args.shape.topology(queue)?;
-            let gauge = Gauge::new(broker.address()?, &topology);
+            let gauge = Gauge::new(broker.address()?, &topology).searching();
             warn_if_untested(gauge.untested_server().await?);
             Source::Amqp(Box::new(gauge))
         }
@@ -161,7 +161,7 @@ impl Source {
                 &["QUEUE", "ROLE", "READY", "CONSUMERS"],
                 format!(
                     "AMQP shows no unacked or held messages, and only the holding queues for \
-                     --backoff {}.\nNor does it show requeued messages while a `delayed-retry-type` \
+                     --backoff {} and for chosen delays.\nNor does it show requeued messages while a `delayed-retry-type` \
                      policy hides them.\n--management URL shows everything.",
                     args.shape.backoff()
                 ),

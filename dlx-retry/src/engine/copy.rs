@@ -88,6 +88,7 @@ pub(crate) fn copy_for(
                 },
             },
             (_, Destination::ActiveWorker) => Purpose::Suspect,
+            (_, Destination::Holding(_)) => Purpose::Waiting(plan.rest),
             _ => Purpose::Plain,
         },
     };

@@ -178,10 +178,14 @@ impl Step<'_> {
                 Outcome::Postponed(via.delay)
             }
             (wanted, _) if is_no_wait(wanted) => Outcome::Requeued,
+            // Its whole delay was the outcome of an earlier delivery, or is its publisher's.
+            (_, Destination::Holding(_)) if self.message.history.remaining.is_some() => {
+                Outcome::Requeued
+            }
+            (_, Destination::Holding(via)) => self.outcome_of_waiting(plan, via.delay + plan.rest),
             (
                 _,
-                Destination::Holding(Holding { delay, .. })
-                | Destination::Ordered {
+                Destination::Ordered {
                     delay: Some(delay), ..
                 },
             ) => self.outcome_of_waiting(plan, delay),

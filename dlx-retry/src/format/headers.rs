@@ -18,10 +18,12 @@ pub(crate) const FIRST_FAILURE: &str = "dlx-retry-first-failure";
 pub(crate) const EXCHANGE: &str = "dlx-retry-original-exchange";
 pub(crate) const ROUTING_KEY: &str = "dlx-retry-original-routing-key";
 
+/// On a copy in a holding queue: how many milliseconds it has to wait after that queue's delay.
+pub(crate) const REMAINING: &str = "dlx-retry-remaining";
 /// On a copy in the ordered queue: its place in the order of delivery, and when it may run.
 pub(crate) const PLACE: &str = "dlx-retry-place";
 pub(crate) const DUE: &str = "dlx-retry-due";
-/// On an empty message, by which a worker knows that it has all of the ordered queue.
+/// On a blank message, by which a worker knows that it has all of the ordered queue.
 pub(crate) const MARKER: &str = "dlx-retry-marker";
 /// On a suspect that goes through the work queue, to find the worker that is active.
 pub(crate) const SUSPECT: &str = "dlx-retry-suspect";

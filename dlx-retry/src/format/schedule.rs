@@ -1,8 +1,10 @@
 //! Which holding queue a retry waits in.
 
 use std::hash::Hasher;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use super::delay::Wait;
 use crate::model::Policy;
 
 /// A holding queue.
@@ -28,7 +30,7 @@ fn fine_grid() -> impl Iterator<Item = Duration> {
         .take_while(|delay| *delay <= GRID_END)
 }
 
-/// Every delay that a handler's choice can be rounded to.
+/// The delays of the holding queues that a chosen delay is made up of.
 pub(crate) fn chosen_grid() -> impl Iterator<Item = Duration> {
     let seconds = fine_grid().step_by(2).filter(|delay| delay.as_secs() >= 1);
     [100, 220, 470]
@@ -107,16 +109,26 @@ impl Schedule {
         choices[roll % choices.len()]
     }
 
-    /// Where a delay that the handler chose is waited out, unless it is too long.
+    /// How a delay that the handler chose begins, unless it is too long.
+    pub(crate) fn wait_for(&self, delay: Duration) -> Option<Wait> {
+        let on_grid = Wait::first_of(delay)?;
+        let step = self.step_within(delay..=on_grid.total());
+        Some(step.map_or(on_grid, Wait::from))
+    }
+
+    /// One holding queue for a delay that needn't be exact.
     pub(crate) fn holding_for(&self, delay: Duration) -> Option<Holding> {
         let point = chosen_grid().find(|point| *point >= delay)?;
-        let steps = self
-            .steps()
-            .filter(|step| (delay..=point).contains(&step.delay));
-        Some(steps.min_by_key(|step| step.delay).unwrap_or(Holding {
+        Some(self.step_within(delay..=point).unwrap_or(Holding {
             step: None,
             delay: point,
         }))
+    }
+
+    /// Its queue exists already, and a nack may reach it.
+    fn step_within(&self, delays: RangeInclusive<Duration>) -> Option<Holding> {
+        let steps = self.steps().filter(|step| delays.contains(&step.delay));
+        steps.min_by_key(|step| step.delay)
     }
 
     /// The step to which the broker routes a nacked message with this key.
@@ -172,7 +184,7 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn a_chosen_delay_is_never_early_and_at_most_a_quarter_late(
+        fn a_single_holding_queue_is_never_early_and_at_most_a_quarter_late(
             millis in 0..=MAX_DELAY.as_millis() as u64, shift in 0..24u32
         ) {
             let asked = Duration::from_millis(millis >> shift);

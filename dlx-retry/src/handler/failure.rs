@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tower::BoxError;
 
-use crate::model::{Decision, Disposition, Error};
+use crate::model::{Decision, Disposition, Error, Refusal};
 
 /// An error that also says what should become of the message.
 ///
@@ -51,8 +51,8 @@ impl Failure {
 
     /// Retries after this delay instead of the policy's. It uses up a retry.
     ///
-    /// The retry is never early. It is at most 25% late, or for a delay under a second, comes
-    /// within the second. A delay far past the limit of 30 days parks the message.
+    /// The retry is never early. If a worker is free to take the message meanwhile, it is late by at
+    /// most a second or 1%, whichever is more. A delay far past the limit of 30 days parks the message.
     pub fn retry_after(delay: Duration, error: impl Into<BoxError> + 'static) -> Self {
         Self::new(Disposition::RetryAfter(delay), error)
     }
@@ -60,7 +60,7 @@ impl Failure {
     /// Tries again after this delay, at no cost in retries: the message is not ready yet.
     ///
     /// Once it is older than [`Policy::max_age`](crate::Policy::max_age) it is parked instead. The
-    /// delay is rounded as for [`retry_after`](Self::retry_after).
+    /// delay is as exact as for [`retry_after`](Self::retry_after).
     pub fn postpone(delay: Duration, why: impl Into<BoxError> + 'static) -> Self {
         Self::new(Disposition::Postpone(delay), why)
     }
@@ -79,7 +79,8 @@ impl Failure {
         self
     }
 
-    /// The failure in an error, however it is wrapped, with its text but not its source.
+    /// The failure in an error, however it is wrapped, with its text but not its source, unless
+    /// that is this library's [`Error`].
     ///
     /// ```
     /// use dlx_retry::Failure;
@@ -91,7 +92,11 @@ impl Failure {
     /// ```
     pub fn find(error: &(dyn StdError + 'static)) -> Option<Self> {
         let mark = chain_from(error).find_map(|error| error.downcast_ref::<Mark>())?;
-        Some(Self::decided(mark.decision, mark.error.to_string().into()))
+        let error = match mark.error.downcast_ref::<Error>() {
+            Some(ours) => ours.clone().into(),
+            None => mark.error.to_string().into(),
+        };
+        Some(Self::decided(mark.decision, error))
     }
 
     /// Whether it uses up a retry, as [`retry`](Self::retry) and [`retry_after`](Self::retry_after) do.
@@ -127,6 +132,25 @@ impl Failure {
     /// The label that was given to [`kind`](Self::kind).
     pub fn label(&self) -> Option<&'static str> {
         self.0.decision.kind
+    }
+
+    /// What went wrong with the broker, if it is from a [`Publisher`](crate::Publisher).
+    pub fn broker_error(&self) -> Option<&Error> {
+        match self.0.error.downcast_ref::<Self>() {
+            Some(wrapped) => wrapped.broker_error(),
+            None => self.0.error.downcast_ref(),
+        }
+    }
+
+    /// Whether it is from [`Publisher::send`](crate::Publisher::send), and the exchange led to no queue.
+    pub fn is_no_route(&self) -> bool {
+        (self.broker_error()).is_some_and(|error| error.is(Refusal::Unroutable))
+    }
+
+    /// Whether it is from a [`Publisher`](crate::Publisher), and the message may have reached a
+    /// queue all the same, or still may. If not, sending it again cannot double it.
+    pub fn may_have_arrived(&self) -> bool {
+        self.broker_error().is_some_and(Error::is_in_doubt)
     }
 
     pub(crate) fn new(disposition: Disposition, error: impl Into<BoxError> + 'static) -> Self {

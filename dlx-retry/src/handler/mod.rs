@@ -22,7 +22,7 @@ pub(crate) use self::message::Start;
 pub use self::message::{Attempt, Message};
 pub(crate) use self::needs::Needs;
 pub use self::outbox::Outgoing;
-pub(crate) use self::outbox::{Outbox, Sending};
+pub(crate) use self::outbox::{Addressee, Outbox, Sending};
 pub use self::quick_retry::{QuickRetry, QuickRetryLayer};
 pub use self::router::{Route, Router};
 pub(crate) use self::router::{RouteSettings, Selector};

@@ -1,6 +1,7 @@
-//! Where a handler's own messages go.
+//! Where a publisher's messages go.
 
 use std::any::Any;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -37,16 +38,32 @@ impl<Body: Into<Bytes>> From<Body> for Outgoing {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Sending<'a> {
-    /// The id of the delivery whose handler sends it.
+    /// The id of the delivery whose handler sends it, if one does.
     pub(crate) delivery: u64,
-    pub(crate) exchange: &'a str,
+    pub(crate) to: Addressee<'a>,
     pub(crate) routing_key: &'a str,
     pub(crate) message: Outgoing,
-    pub(crate) mandatory: bool,
+    pub(crate) timeout: Option<Duration>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Addressee<'a> {
+    Exchange {
+        name: &'a str,
+        mandatory: bool,
+    },
+    /// The routing key is the incoming message's `reply_to`.
+    Caller,
+    /// A work queue, after a delay.
+    Later {
+        queue: &'a str,
+        delay: Duration,
+    },
 }
 
 pub(crate) trait Outbox: Any + Send + Sync {
-    /// Waits out any fault that waiting can mend.
+    /// Until the timeout, it waits out any fault that waiting can mend.
     fn send<'a>(&'a self, sending: Sending<'a>) -> BoxFuture<'a, Result<(), Error>>;
 }

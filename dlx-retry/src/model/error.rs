@@ -24,6 +24,8 @@ struct Details {
     queue: Option<String>,
     message: String,
     refusal: Option<Refusal>,
+    /// For a publish: whether the message may have arrived all the same.
+    is_in_doubt: bool,
     source: Option<Arc<dyn StdError + Send + Sync>>,
 }
 
@@ -64,6 +66,7 @@ impl Error {
             queue: None,
             message: printable(&message.to_string(), 2048),
             refusal: None,
+            is_in_doubt: false,
             source: None,
         }))
     }
@@ -121,6 +124,15 @@ impl Error {
     pub(crate) fn advise(mut self, remedy: &str) -> Self {
         self.0.message = format!("{}; {remedy}", self.0.message);
         self
+    }
+
+    pub(crate) fn in_doubt(mut self) -> Self {
+        self.0.is_in_doubt = true;
+        self.advise("the message may have arrived")
+    }
+
+    pub(crate) fn is_in_doubt(&self) -> bool {
+        self.0.is_in_doubt
     }
 
     pub(crate) fn on_queue(mut self, queue: &str) -> Self {

@@ -10,15 +10,15 @@ use crate::model::Reason;
 pub enum Outcome {
     /// The handler succeeded, and it was acked.
     Handled,
-    /// It waits this long in a holding queue for its retry.
+    /// It waits this long for its retry.
     Retrying(Duration),
-    /// It waits this long in a holding queue, at no cost in retries.
+    /// It waits this long, at no cost in retries.
     Postponed(Duration),
     /// It was parked.
     Parked(Reason),
     /// The handler dropped it on purpose.
     Discarded,
-    /// It went back to the broker to be run again, at no cost in retries.
+    /// It went back to the broker to be run again, or for the rest of its delay, at no cost in retries.
     Requeued,
     /// Its channel closed first, so the broker will deliver it again.
     Abandoned,

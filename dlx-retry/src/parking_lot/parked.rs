@@ -12,6 +12,7 @@ use fnv::FnvHasher;
 use lapin::BasicProperties;
 
 use super::{fields, fold, fresh_copy};
+use crate::format::body::{Body, BodyError};
 use crate::format::headers;
 use crate::format::record::Death;
 use crate::format::record::{Arrival, Delivery, Envelope, History, original_properties};
@@ -107,6 +108,11 @@ impl Parked {
             Some(kind) => kind.into(),
             None => fold::fold(&self.error).into(),
         }
+    }
+
+    /// The body as a handler that takes `String` or [`Json`](crate::Json) would read it.
+    pub fn text(&self) -> Result<String, BodyError> {
+        Body(&self.body, &self.properties).text()
     }
 
     /// False if part of it was not valid UTF-8, and has been replaced by `?`. The original bytes

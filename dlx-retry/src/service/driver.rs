@@ -19,7 +19,7 @@ use super::calls::Calls;
 use super::moving::Refusals;
 use super::notes::MoveLog;
 use super::ordering::Ordering;
-use super::outbox::BrokerOutbox;
+use super::publishing::HandlerOutbox;
 use super::queue::ManagedQueue;
 use super::routes::ActiveRoute;
 use super::settings::{Settings, UNKNOWN_CONCURRENCY};
@@ -84,7 +84,7 @@ impl Driver {
         let engine = Arc::new(SharedEngine::new(engine));
         queue.group.options.process.join(&engine);
         let mut context = settings.context.clone();
-        let outbox = || Arc::new(BrokerOutbox::new(queue.publishing.clone(), engine.clone())) as _;
+        let outbox = || Arc::new(HandlerOutbox::new(queue.clone(), engine.clone())) as _;
         context.outbox.get_or_insert_with(outbox);
         let unrouted = settings
             .selector

@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout};
 
 use super::barrier::Barrier;
 use super::isolation::Process;
+use super::publishing::HoldingQueues;
 use crate::support::host;
 use crate::transport::{Link, Pool, Transport, Visitor};
 
@@ -18,6 +19,8 @@ const CONNECTIONS: usize = 3;
 const DECLARING_AT_ONCE: usize = 8;
 /// One that takes longer makes room for another, since it may be waiting for a queue that is down.
 const DECLARING_TURN: Duration = Duration::from_secs(5);
+/// The shortest and longest time between visits that keep a queue in use. Each opens a connection.
+const LEASE_INTERVALS: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(30));
 
 #[derive(Clone)]
 pub(crate) struct ConnectOptions {
@@ -37,6 +40,7 @@ pub(crate) struct Group {
     publishing: Arc<Pool>,
     links_given: AtomicUsize,
     spare: Link,
+    pub(super) holding_queues: Arc<HoldingQueues>,
     /// For requests whose refusal may close the whole connection. They go one at a time.
     pub(super) expendable: Mutex<Link>,
     declaring: Semaphore,
@@ -57,6 +61,10 @@ impl ConnectOptions {
             process: Process::this_one(),
         }
     }
+
+    pub(super) fn lease_interval(&self) -> Duration {
+        (self.repair_interval).clamp(LEASE_INTERVALS.0, LEASE_INTERVALS.1)
+    }
 }
 
 impl Group {
@@ -64,10 +72,13 @@ impl Group {
         let name = |job| format!("{} ({job})", options.client_name);
         let pool = |job| Pool::new(options.transport.clone(), name(job), consumers, CONNECTIONS);
         let link = |job| Link::new(options.transport.clone(), name(job));
+        let consuming = pool("consume");
+        let lender = consuming.link(0, name("consume"));
         Arc::new(Self {
+            holding_queues: HoldingQueues::new(&options, lender),
             barrier: Arc::default(),
             consumers,
-            consuming: pool("consume"),
+            consuming,
             publishing: pool("publish"),
             links_given: AtomicUsize::new(0),
             spare: link("spare"),
@@ -137,6 +148,7 @@ impl Group {
             }
         };
         let (consuming, publishing) = (self.consuming.close(), self.publishing.close());
-        tokio::join!(consuming, publishing, self.spare.close(), expendable);
+        let (spare, delays) = (self.spare.close(), self.holding_queues.close());
+        tokio::join!(consuming, publishing, spare, delays, expendable);
     }
 }

@@ -107,6 +107,10 @@ impl Health {
         let causes = entries.iter().filter_map(Entry::stall).filter(|_| live);
         causes.cloned().collect()
     }
+
+    pub(super) fn any_is(&self, status: Status) -> bool {
+        self.is_live() && self.0.borrow().iter().any(|it| it.status() == status)
+    }
 }
 
 fn all_consuming(consumers: &[Entry]) -> bool {

@@ -52,6 +52,10 @@ impl Metrics {
         self.0.count("dlx_retry_suspects_total", &[], 1);
     }
 
+    pub(crate) fn reply_dropped(&self) {
+        self.0.count("dlx_retry_dropped_replies_total", &[], 1);
+    }
+
     pub(crate) fn interrupted(&self) {
         self.0.count("dlx_retry_reconnects_total", &[], 1);
     }

@@ -12,6 +12,7 @@ use super::call::panicked;
 use super::log_once::LogOnce;
 use super::task::Task;
 use crate::engine::{Action, Author, Destination, Event, Fault, Move, PATIENCE, Source, copy_for};
+use crate::format::topology::ReturnsTo;
 use crate::handler::describe;
 use crate::model::{Cause, Error, ErrorKind, Reason};
 use crate::support::text::printable;
@@ -136,8 +137,17 @@ impl Task {
             }
             sent
         };
+        let names = &queue.topology.names;
         if let Destination::Holding(holding) = to {
-            queue.provide(holding, queue.returns_to()).await?;
+            // A delayed message can join its key's line only by way of the work queue.
+            let is_delayed = message.received().history.remaining.is_some();
+            let returns_to = match is_delayed && self.driver.ordering.is_some() {
+                true => ReturnsTo::WorkQueue,
+                false => queue.returns_to(),
+            };
+            queue.provide(holding, returns_to).await?;
+            let key = names.holding(holding, returns_to);
+            return send(&refusals.moves, &names.moves, &key).await;
         }
         if let (Destination::ParkingLot(_), Some((exchange, key))) = (to, &queue.topology.queue.park_to)
             && let key = key.as_deref().unwrap_or(message.routing_key())
@@ -152,8 +162,7 @@ impl Task {
                 sent => return sent.inspect(|()| refusals.park_to_log.over()),
             }
         }
-        let (exchange, key) = (&queue.topology.names.moves, queue.name_of(to));
-        send(&refusals.moves, exchange, &key).await
+        send(&refusals.moves, &names.moves, &queue.name_of(to)).await
     }
 
     /// Logs, counts and calls the hook. That comes before the ack, so it happens at least once.

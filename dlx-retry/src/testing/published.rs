@@ -2,10 +2,11 @@
 
 use std::any::Any;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
-use crate::handler::{Message, Outbox, Outgoing, Sending};
+use crate::handler::{Addressee, Message, Outbox, Outgoing, Sending};
 use crate::model::Error;
 use crate::support::lock;
 
@@ -13,12 +14,14 @@ use crate::support::lock;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Published {
-    /// Empty for a reply.
+    /// Empty for a reply or a delayed message.
     pub exchange: String,
     /// The `reply_to`, for a reply.
     pub routing_key: String,
     /// What was sent.
     pub message: Outgoing,
+    /// The delay and the work queue, for [`send_after`](crate::Publisher::send_after).
+    pub after: Option<(Duration, String)>,
 }
 
 #[derive(Default)]
@@ -34,8 +37,14 @@ pub fn published(message: &Message) -> Vec<Published> {
 
 impl Outbox for Recorder {
     fn send<'a>(&'a self, sending: Sending<'a>) -> BoxFuture<'a, Result<(), Error>> {
+        let (exchange, after) = match sending.to {
+            Addressee::Exchange { name, .. } => (name, None),
+            Addressee::Caller => ("", None),
+            Addressee::Later { queue, delay } => ("", Some((delay, queue.into()))),
+        };
         lock(&self.0).push(Published {
-            exchange: sending.exchange.into(),
+            exchange: exchange.into(),
+            after,
             routing_key: sending.routing_key.into(),
             message: sending.message,
         });

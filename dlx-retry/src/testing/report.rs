@@ -16,8 +16,8 @@ pub struct Report {
     pub attempts: u32,
     /// What each call that didn't succeed returned, in order.
     pub errors: Vec<String>,
-    /// How long it was held before each further call. A delay that the handler chose is rounded up,
-    /// as on a real broker, and a `TestWorker` shortens them all.
+    /// How long it was held before each further call. A delay that the handler chose may be a little
+    /// longer, as on a real broker, and a `TestWorker` shortens them all.
     pub delays: Vec<Duration>,
     /// What the handler published in [`simulate`](super::simulate()). A `TestWorker` really sends
     /// that, and leaves this empty.

@@ -10,6 +10,7 @@ mod conformance;
 mod connection;
 mod cooldown;
 mod counts;
+mod doubt;
 mod link;
 pub(crate) mod memory;
 pub(crate) mod rabbit;
@@ -21,6 +22,7 @@ pub(crate) use self::api::{Consume, Deliveries, Lifetime, Publish, Request, Tran
 pub(crate) use self::connection::{Channel, Connection};
 pub(crate) use self::cooldown::{Cooldown, pause_after, pause_after_refusals};
 pub(crate) use self::counts::{BROKERS_PATIENCE, true_counts};
+pub(crate) use self::doubt::Doubt;
 pub(crate) use self::link::{Link, Pool};
 pub(crate) use self::sender::Sender;
 pub(crate) use self::server::{Server, Version};

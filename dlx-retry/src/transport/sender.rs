@@ -10,10 +10,11 @@ use tokio::sync::{Mutex, Semaphore};
 
 use super::api::{Publish, RawChannel, Request};
 use super::connection::Connection;
+use super::doubt::Doubt;
 use super::link::Link;
 use super::size_limit::SizeLimit;
 use crate::format::record::copy::frame_size;
-use crate::model::{Error, ErrorKind};
+use crate::model::{Error, ErrorKind, Refusal};
 
 /// A node that confirms nothing for this long, with no alarm, is probably cut off from the others.
 const CONFIRM_DEADLINE: Duration = Duration::from_secs(30);
@@ -54,6 +55,15 @@ impl Sender {
 
     /// `Ok` means that the broker has taken the message. After an error it may have, too.
     pub(crate) async fn send(&self, publish: Publish<'_>) -> Result<(), Error> {
+        self.send_noting(publish, &Doubt::default()).await
+    }
+
+    /// As `send`. At any moment, `doubt` says whether the broker may have the message.
+    pub(crate) async fn send_noting(
+        &self,
+        publish: Publish<'_>,
+        doubt: &Doubt,
+    ) -> Result<(), Error> {
         let Publish {
             exchange,
             routing_key,
@@ -71,12 +81,12 @@ impl Sender {
             let outlet = self.outlet(&connection, exchange, user_id).await?;
             let answered_before = outlet.answered.load(Ordering::Relaxed);
             outlet.sent.fetch_add(1, Ordering::Relaxed);
-            let Err(error) = outlet.send(&connection, publish).await else {
+            let Err(error) = outlet.send(&connection, publish, doubt).await else {
                 outlet.answered.fetch_add(1, Ordering::Relaxed);
                 return Ok(());
             };
             let in_company = outlet.sent.load(Ordering::Relaxed) > answered_before + 1;
-            Box::pin(self.recover(publish, &connection, outlet, error, in_company)).await
+            Box::pin(self.recover(publish, &connection, outlet, error, in_company, doubt)).await
         };
         sent.await.map_err(|error| {
             error.context(format!(
@@ -102,6 +112,7 @@ impl Sender {
         outlet: Arc<Outlet>,
         error: Error,
         in_company: bool,
+        doubt: &Doubt,
     ) -> Result<(), Error> {
         self.size_limit.learn_from(&error);
         // A quorum queue can go on refusing one channel after it has room again.
@@ -110,6 +121,13 @@ impl Sender {
             channels.retain(|_, kept| !Arc::ptr_eq(kept, &outlet));
         }
         let closed = !outlet.channel.is_open() && connection.is_open();
+        // A missing exchange is the fault of all on the channel alike, unless it has just gone.
+        let was_always_missing =
+            error.is(Refusal::Missing) && outlet.answered.load(Ordering::Relaxed) == 0;
+        let is_our_fault = !in_company && error.closed_the_channel() && !error.is_transient();
+        if error.is(Refusal::Unroutable) || was_always_missing || is_our_fault {
+            doubt.note_turned_away();
+        }
         if !closed {
             outlet.answered.fetch_add(1, Ordering::Relaxed);
             return Err(error);
@@ -126,8 +144,15 @@ impl Sender {
             return Err(error);
         }
         let _place = self.alone.acquire().await;
-        let sent = Outlet::open(&current).await?.send(&current, publish).await;
-        sent.inspect_err(|error| self.size_limit.learn_from(error))
+        let alone = Outlet::open(&current).await?;
+        (alone.send(&current, publish, doubt).await).inspect_err(|error| {
+            self.size_limit.learn_from(error);
+            if error.is(Refusal::Unroutable)
+                || (error.closed_the_channel() && !error.is_transient())
+            {
+                doubt.note_turned_away();
+            }
+        })
     }
 
     async fn outlet(
@@ -169,7 +194,12 @@ impl Outlet {
         })
     }
 
-    async fn send(&self, connection: &Connection, publish: Publish<'_>) -> Result<(), Error> {
+    async fn send(
+        &self,
+        connection: &Connection,
+        publish: Publish<'_>,
+        doubt: &Doubt,
+    ) -> Result<(), Error> {
         if connection.is_blocked() {
             return Err(connection.blocked());
         }
@@ -179,6 +209,7 @@ impl Outlet {
                 "the properties are over the frame size of {limit} bytes, or hold a NUL or a short string where AMQP allows none"
             )));
         }
+        doubt.note_written();
         let mut confirm = self.channel.publish(publish);
         let mut was_blocked = false;
         loop {

@@ -23,7 +23,7 @@ use self::feed::Feed;
 use self::signals::Signals;
 use self::standby::Standby;
 use crate::engine::Source;
-use crate::handler::{Inner, Message, boxed, describe};
+use crate::handler::{Inner, Message, Publisher, boxed, describe};
 use crate::model::{Error, ErrorKind};
 use crate::service::{
     ConnectOptions, Consumer, DeadLetter, GRACE, Group, Health, HealthSender, Returner, Status,
@@ -147,6 +147,15 @@ impl Worker {
     /// A handle for liveness and readiness checks.
     pub fn health(&self) -> Health {
         self.health.health()
+    }
+
+    /// A publisher for the same broker, for use outside the handlers. It takes the worker's address
+    /// and settings as they are now.
+    ///
+    /// It connects when it is first used, and goes on working after the worker has stopped. While the
+    /// worker has yet to start, a call waits for an exchange or a route that is still missing.
+    pub fn publisher(&self) -> Publisher {
+        Publisher::beside(self.health(), &self.options)
     }
 
     /// Runs until SIGINT or SIGTERM, and then drains. A second signal cuts the grace short.

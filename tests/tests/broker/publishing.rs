@@ -1,5 +1,8 @@
 //! The `Publisher` extractor.
 
+use futures_util::StreamExt;
+use metrics_exporter_prometheus::PrometheusBuilder;
+
 use crate::prelude::*;
 
 #[dead_letter(retries = 1, backoff = "20ms")]
@@ -119,6 +122,79 @@ async fn a_reply_goes_to_the_caller_if_there_is_one() {
         worker.send("hello").await.unwrap().outcome,
         Outcome::Parked(Reason::Permanent)
     );
+}
+
+#[tokio::test]
+async fn a_reply_follows_any_kind_of_address_and_one_that_reaches_nobody_is_counted() {
+    let scene = Scene::new().await;
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _local = metrics::set_default_local_recorder(&recorder);
+    let running = scene.start(shout::on(&scene.queue)).await;
+    let request = |reply_to: &str| BasicProperties::default().with_reply_to(reply_to.into());
+
+    let key = scene.name("key");
+    let bound = scene.listener("bound", "amq.direct", &key).await;
+    let slashed = scene.listener("a/b", "", "").await;
+    for (reply_to, queue) in [
+        (format!("amq.direct/{key}"), &bound),
+        (slashed.clone(), &slashed),
+    ] {
+        scene.publish_with("hello", request(&reply_to)).await;
+        assert_eq!(scene.take(queue).await.data, b"HELLO");
+    }
+
+    let (direct, channel) = ("amq.rabbitmq.reply-to", &scene.channel);
+    let options = lapin::options::BasicConsumeOptions {
+        no_ack: true,
+        ..Default::default()
+    };
+    let replies = channel.basic_consume(direct.into(), "".into(), options, Default::default());
+    let mut replies = replies.await.unwrap();
+    let (queue, options) = (scene.queue.as_str().into(), Default::default());
+    (channel
+        .basic_publish("".into(), queue, options, b"hello", request(direct))
+        .await)
+        .unwrap();
+    assert_eq!(
+        within("a reply", replies.next())
+            .await
+            .unwrap()
+            .unwrap()
+            .data,
+        b"HELLO"
+    );
+
+    for gone in [
+        scene.name("gone"),
+        format!("amq.direct/{key}.gone"),
+        scene.name("gone/key"),
+    ] {
+        scene.publish_with("hello", request(&gone)).await;
+    }
+    let has = |name, count| {
+        let line = format!(
+            "dlx_retry_{name}_total{{queue=\"{}\"}} {count}\n",
+            scene.queue
+        );
+        recorder.handle().render().contains(&line)
+    };
+    until_true("all six are handled", || has("handled", 6)).await;
+    assert!(has("dropped_replies", 3));
+    assert_eq!(scene.logs("a reply reached nobody").len(), 3);
+    scene.finish(running).await;
+}
+
+#[tokio::test]
+async fn an_event_that_nobody_listens_to_costs_one_call() {
+    let scene = Scene::new().await;
+    let note =
+        async |key: String, publisher: Publisher| publisher.publish("amq.direct", &key, "7").await;
+    let worker = TestWorker::start(
+        scene.broker.url(),
+        Consumer::new(&scene.queue, quick(), note),
+    );
+    let report = worker.await.unwrap().send(scene.name("key")).await.unwrap();
+    assert_eq!((report.outcome, report.attempts), (Outcome::Handled, 1));
 }
 
 #[tokio::test]

@@ -194,7 +194,7 @@ impl Step<'_> {
         let ticket @ Ticket { key, place, .. } = self.it().ticket;
         let delay = match plan.to {
             Destination::ParkingLot(_) => return plan,
-            Destination::Holding(holding) => Some(holding.delay),
+            Destination::Holding(holding) => Some(holding.delay + plan.rest),
             _ => None,
         };
         self.order().change(key, |line| {

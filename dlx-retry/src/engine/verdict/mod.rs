@@ -5,6 +5,7 @@ mod tests;
 
 use std::time::{Duration, SystemTime};
 
+use crate::format::delay::Wait;
 use crate::format::record::{Arrival, History};
 use crate::format::schedule::{Holding, Schedule, step_key};
 use crate::format::topology::DELIVERY_LIMIT;
@@ -38,6 +39,8 @@ impl Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Move {
     pub(crate) to: Destination,
+    /// What is left of its delay after that holding queue's.
+    pub(crate) rest: Duration,
     pub(crate) failures: u32,
     pub(crate) interruptions: u32,
     pub(crate) if_stuck: IfStuck,
@@ -116,6 +119,9 @@ impl DeliveryFacts<'_> {
         }
         if let Some(reason) = self.history.to_be_parked {
             return Some(self.park(reason, failures.saturating_sub(self.history.trips)));
+        }
+        if let Some(remaining) = self.history.remaining {
+            return Some(self.hold(Wait::next_of(remaining)));
         }
         if !self.has_route {
             return Some(self.park(Reason::Unrouted, failures));
@@ -251,31 +257,29 @@ impl DeliveryFacts<'_> {
     pub(crate) fn judge(&self, disposition: Disposition, now: SystemTime, roll: usize) -> Verdict {
         let failures = self.history.failures.saturating_add(1);
         let park = |reason| Verdict::Move(self.park(reason, failures));
-        let holding = match disposition {
+        let wait = match disposition {
             Disposition::Discard => return Verdict::Ack,
             Disposition::Permanent => return park(Reason::Permanent),
             Disposition::Undecodable => return park(Reason::Undecodable),
             Disposition::Postpone(delay) => return Verdict::Move(self.postpone(delay, now)),
             _ if failures > self.policy.retry_limit() => return park(Reason::Exhausted),
-            Disposition::Retry => self.schedule.holding(failures, roll),
-            Disposition::RetryAfter(delay) => match self.schedule.holding_for(delay) {
-                Some(holding) => holding,
+            Disposition::Retry => self.schedule.holding(failures, roll).into(),
+            Disposition::RetryAfter(delay) => match self.schedule.wait_for(delay) {
+                Some(wait) => wait,
                 None => return park(Reason::TooOld),
             },
         };
         let nack = self.safe_nack();
-        if nack == Some(holding) {
-            return Verdict::Nack(holding);
+        if nack == Some(wait.holding) && wait.rest.is_zero() {
+            return Verdict::Nack(wait.holding);
         }
         // Jitter can be given up, but the handler's own delay cannot be cut short.
         let nack =
-            nack.filter(|step| disposition == Disposition::Retry || step.delay >= holding.delay);
-        let if_stuck = nack.map_or(IfStuck::Wait, IfStuck::Nack);
+            nack.filter(|step| disposition == Disposition::Retry || step.delay >= wait.total());
         Verdict::Move(Move {
-            to: Destination::Holding(holding),
             failures,
-            interruptions: 0,
-            if_stuck,
+            if_stuck: nack.map_or(IfStuck::Wait, IfStuck::Nack),
+            ..self.hold(wait)
         })
     }
 
@@ -313,10 +317,8 @@ impl DeliveryFacts<'_> {
             Disposition::RetryAfter(delay) => delay,
             _ => step.delay,
         };
-        let holding = self
-            .schedule
-            .holding_for(delay.max(at_least.unwrap_or_default()));
-        self.unchanged(Destination::Holding(holding.unwrap_or(step)), IfStuck::Wait)
+        let wait = (self.schedule).wait_for(delay.max(at_least.unwrap_or_default()));
+        self.hold(wait.unwrap_or(step.into()))
     }
 
     /// The move that takes it where a nack would have.
@@ -344,9 +346,17 @@ impl DeliveryFacts<'_> {
     pub(crate) fn unchanged(&self, to: Destination, if_stuck: IfStuck) -> Move {
         Move {
             to,
+            rest: Duration::ZERO,
             failures: self.history.failures,
             interruptions: 0,
             if_stuck,
+        }
+    }
+
+    fn hold(&self, wait: Wait) -> Move {
+        Move {
+            rest: wait.rest,
+            ..self.unchanged(Destination::Holding(wait.holding), IfStuck::Wait)
         }
     }
 
@@ -356,21 +366,17 @@ impl DeliveryFacts<'_> {
             .first_failure
             .and_then(|first| now.duration_since(first).ok());
         let in_time = age.unwrap_or_default() < self.policy.max_age;
-        let holding = self.schedule.holding_for(delay).filter(|_| in_time);
-        let to = holding.map_or(
-            Destination::ParkingLot(Reason::TooOld),
-            Destination::Holding,
-        );
-        self.unchanged(to, IfStuck::Wait)
+        match self.schedule.wait_for(delay).filter(|_| in_time) {
+            Some(wait) => self.hold(wait),
+            None => self.unchanged(Destination::ParkingLot(Reason::TooOld), IfStuck::Wait),
+        }
     }
 
     fn park(&self, reason: Reason, failures: u32) -> Move {
         let if_stuck = self.safe_nack().map_or(IfStuck::Wait, IfStuck::Nack);
         Move {
-            to: Destination::ParkingLot(reason),
             failures,
-            interruptions: 0,
-            if_stuck,
+            ..self.unchanged(Destination::ParkingLot(reason), if_stuck)
         }
     }
 

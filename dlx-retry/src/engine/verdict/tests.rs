@@ -184,7 +184,7 @@ proptest! {
         prop_assert_eq!(verdict == Verdict::Ack, disposition == Disposition::Discard);
         let (nack, moved) = match verdict {
             Verdict::Ack => (None, None),
-            Verdict::Nack(holding) => (Some(holding), None),
+            Verdict::Nack(holding) => (Some(holding.delay), None),
             Verdict::Move(plan) => {
                 let cost = u32::from(!matches!(disposition, Disposition::Postpone(_)));
                 prop_assert_eq!(plan.failures, failures.saturating_add(cost));
@@ -192,12 +192,12 @@ proptest! {
                     prop_assert!(plan.if_stuck == IfStuck::Wait || (ladder && !is_suspect && !needs_rewrite));
                     return Ok(());
                 };
-                (if let IfStuck::Nack(step) = plan.if_stuck { Some(step) } else { None }, Some(holding))
+                (if let IfStuck::Nack(step) = plan.if_stuck { Some(step.delay) } else { None }, Some(holding.delay + plan.rest))
             }
         };
         prop_assert!(nack.is_none() || (ladder && !is_suspect && !needs_rewrite));
         if let Disposition::RetryAfter(asked) | Disposition::Postpone(asked) = disposition {
-            prop_assert!(nack.into_iter().chain(moved).all(|holding| holding.delay >= asked));
+            prop_assert!(nack.into_iter().chain(moved).all(|waited| waited >= asked));
         }
     }
 }

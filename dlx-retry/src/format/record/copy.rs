@@ -1,7 +1,7 @@
 //! From the publisher's properties to those of a copy that is safe to publish.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString, is_sendable_short_string};
@@ -32,7 +32,12 @@ pub(crate) struct Stamp<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Purpose<'a> {
     Plain,
-    Ordered { place: u64, due: Option<SystemTime> },
+    /// For a holding queue, after which this much of its delay is left.
+    Waiting(Duration),
+    Ordered {
+        place: u64,
+        due: Option<SystemTime>,
+    },
     Suspect,
     Parked(ParkedStamp<'a>),
 }
@@ -155,6 +160,11 @@ impl Stamp<'_> {
             add(headers::PLACE, place.into());
             due.into_iter()
                 .for_each(|due| add(headers::DUE, from_time(due)));
+        }
+        if let Purpose::Waiting(rest) = self.purpose
+            && !rest.is_zero()
+        {
+            add(headers::REMAINING, (rest.as_millis() as i64).into());
         }
         if let Purpose::Suspect = self.purpose {
             add(headers::SUSPECT, true.into());

@@ -55,6 +55,8 @@ pub(crate) struct History {
     pub(crate) unreadable: bool,
     /// Set if the parking lot had no room for it, and it has waited in a holding queue instead.
     pub(crate) to_be_parked: Option<Reason>,
+    /// What is left of its delay, if it has come out of a holding queue that was only a part.
+    pub(crate) remaining: Option<Duration>,
     /// Why the broker dead-lettered it from the work queue, if it is read as a parked message.
     pub(crate) dead_lettered_for: Option<Reason>,
     /// Whether federation brought it from another site's retry exchanges.
@@ -99,6 +101,8 @@ impl History {
             || (names.brings_back(exchange) && exchange != names.moves)
         {
             history.to_be_parked = headers::text(properties, headers::REASON).map(Reason::named);
+            let remaining = count(properties, headers::REMAINING).filter(|millis| *millis > 0);
+            history.remaining = remaining.map(|millis| Duration::from_millis(millis.into()));
         }
         history
     }

@@ -77,8 +77,9 @@ impl Topology {
     }
 
     /// Adds the holding queues for every delay up to `longest` that a handler can choose with
-    /// [`retry_after`](crate::Failure::retry_after) or [`postpone`](crate::Failure::postpone).
-    /// A worker that may declare adds each on first use.
+    /// [`retry_after`](crate::Failure::retry_after) or [`postpone`](crate::Failure::postpone), or a
+    /// publisher with [`send_after`](crate::Publisher::send_after). Whoever may declare adds each on
+    /// first use.
     #[must_use]
     pub fn chosen_delays(mut self, longest: Duration) -> Self {
         let last = chosen_grid()
@@ -264,6 +265,15 @@ impl Topology {
                 at_least_once(),
             ]),
         })
+    }
+
+    /// An exchange that routes nothing. AMQP cannot list queues, so it tells `dlx status` that it is
+    /// worth looking for each holding queue that a chosen delay can have.
+    pub(crate) fn sign_of_chosen_delays(&self) -> Parts {
+        Parts {
+            exchanges: vec![ExchangePart::new(&self.names.chosen_sign, "fanout", None).internal()],
+            ..Parts::default()
+        }
     }
 
     /// The exchange that sorts what the broker dead-letters.

@@ -21,6 +21,8 @@ pub(crate) struct Names {
     pub(crate) turn: String,
     /// The exchange that shows that there is an ordered queue.
     pub(crate) ordered_sign: String,
+    /// The exchange that shows that there may be holding queues for chosen delays.
+    pub(crate) chosen_sign: String,
     /// The exchange that the work queue dead-letters to.
     pub(crate) dead_letters: String,
     /// The exchange that points at the schedule in force.
@@ -58,6 +60,7 @@ impl Names {
             ordered: name("wait.ordered"),
             turn: name("wait.turn"),
             ordered_sign: name("return.ordered"),
+            chosen_sign: name("return.chosen"),
             dead_letters: name("dlx"),
             pointer: name("retry"),
             returns: name("return"),

@@ -1,10 +1,14 @@
 use std::ops::{Deref, DerefMut};
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, Error as _};
 
+use crate::format::body::Body;
 use crate::handler::{FromMessage, Message};
 
 /// The body, decoded from JSON. A body that doesn't decode is parked at once.
+///
+/// Like `String`, it first undoes the `gzip` or `deflate` that the message declares, up to 32 MiB,
+/// and reads the declared charset.
 ///
 /// To decide for yourself, take a `Result`:
 ///
@@ -25,9 +29,14 @@ impl<T: DeserializeOwned> FromMessage for Json<T> {
     type Rejection = serde_json::Error;
 
     fn from_message(message: &Message) -> Result<Self, Self::Rejection> {
-        let body = message.body();
-        // .NET and PowerShell publishers often begin with a byte order mark.
-        serde_json::from_slice(body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body)).map(Self)
+        let body = Body(message.body(), message.properties());
+        let json = body.as_utf8().map_err(serde_json::Error::custom)?;
+        serde_json::from_slice(&json).map(Self).map_err(|error| {
+            match !error.is_data() && body.is_labelled_other_than_json() {
+                true => serde_json::Error::custom(body.error(error)),
+                false => error,
+            }
+        })
     }
 }
 

@@ -17,6 +17,7 @@ pub use self::cancellation::Cancellation;
 pub use self::json::Json;
 pub use self::publisher::Publisher;
 pub use self::state::{State, StateType};
+use crate::format::body::{Body, BodyError};
 use crate::handler::{Attempt, Failure, Message};
 
 /// A type that can be a handler's argument.
@@ -88,11 +89,12 @@ impl FromMessage for Bytes {
     }
 }
 
+/// The body as text: decompressed and decoded as its labels say, and UTF-8 if they say nothing.
 impl FromMessage for String {
-    type Rejection = std::str::Utf8Error;
+    type Rejection = BodyError;
 
     fn from_message(message: &Message) -> Result<Self, Self::Rejection> {
-        str::from_utf8(message.body()).map(Self::from)
+        Body(message.body(), message.properties()).text()
     }
 }
 

@@ -105,7 +105,9 @@ impl Ordering {
 impl Driver {
     /// `None` unless the message is to keep its key's order.
     pub(super) fn keyed(&self, message: &Message, source: Source) -> Option<Keyed> {
-        let keeps_order = matches!(source, Source::WorkQueue | Source::Ordered);
+        // One that was sent with a delay joins its key's line only once that is over.
+        let is_due = || message.received().history.remaining.is_none();
+        let keeps_order = matches!(source, Source::WorkQueue | Source::Ordered) && is_due();
         let ordering = self.ordering.as_ref().filter(|_| keeps_order)?;
         let stored = (source == Source::Ordered).then(|| &message.received().delivery.properties);
         let place = stored.and_then(|it| headers::as_integer(headers::get(it, headers::PLACE)?));

@@ -19,9 +19,6 @@ use crate::service::log_once::LogOnce;
 use crate::support::lock;
 use crate::transport::{Connection, Version};
 
-/// Each round opens a connection.
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(250);
-const LONGEST_INTERVAL: Duration = Duration::from_secs(30);
 /// Soon, since the lease may have been running out while no worker ran.
 const FIRST_INTERVAL: Duration = Duration::from_secs(3);
 /// How many idle consumers visit their empty queues in one round.
@@ -65,8 +62,7 @@ pub(super) async fn keep(queue: &ManagedQueue) {
         empty: HashSet::new(),
         consumers: None,
     };
-    let interval = queue.group.options.repair_interval;
-    let interval = interval.clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
+    let interval = queue.group.options.lease_interval();
     let turns = queue.group.consumers.div_ceil(TURNS_IN_A_ROUND) as u32;
     let (mut pause, mut rounds) = (interval.min(FIRST_INTERVAL), queue.activity.rounds());
     sleep(pause).await;

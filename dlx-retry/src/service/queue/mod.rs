@@ -425,6 +425,8 @@ impl ManagedQueue {
                 self.control.renew_after(&error).await;
                 return Err(error);
             }
+            // Only `dlx status` needs it.
+            let _ = Box::pin(setup.parts(&self.topology.sign_of_chosen_delays())).await;
             lock(&self.state).chosen.insert((holding, to));
         }
         Ok(())

@@ -8,6 +8,7 @@
 //! | `DLX_RETRY_SEED` | the one seed to run, with its story printed |
 
 mod cases;
+mod delays;
 mod hosts;
 mod network;
 mod promises;

@@ -12,7 +12,8 @@ use super::story::Entry;
 use crate::handler::{Batch, Failure, Message, Route};
 use crate::model::Policy;
 
-pub(super) const CHOSEN_DELAY: Duration = ms(400);
+/// It takes two holding queues.
+pub(super) const CHOSEN_DELAY: Duration = ms(1900);
 const OUTAGE: Duration = ms(2500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,16 +4,21 @@ use std::fmt;
 
 use lapin::tcp::{OwnedIdentity, OwnedTLSConfig};
 use lapin::uri::AMQPUri;
+use percent_encoding::percent_decode_str;
 
-use crate::model::Error;
+use crate::model::{Error, ErrorKind};
 
 /// A silent network is noticed after two of these. The broker's default is 60.
 const HEARTBEAT_SECONDS: u16 = 15;
 
 /// One broker, or the nodes of a cluster, with the TLS settings for them.
 ///
-/// A URL converts into one, and so does a list of URLs, or several joined by commas. Nodes are
-/// tried in turn. `amqps://` trusts the system's certificates. Its `Debug` shows no password.
+/// A URL converts into one, and so does a list of URLs, several joined by commas, or one with several
+/// hosts, as in `amqp://app:secret@rabbit-1:5672,rabbit-2:5672/shop`. Nodes are tried in turn. Its
+/// `Debug` shows no password.
+///
+/// `amqps://` trusts the system's certificates. The URL can name PEM files too, as
+/// `?cacertfile=ca.pem&certfile=client.pem&keyfile=client.key`, which are read for each connection.
 ///
 /// ```no_run
 /// use dlx_retry::Address;
@@ -50,6 +55,7 @@ impl Address {
         let urls = texts
             .into_iter()
             .flat_map(|text| split(text.as_ref()))
+            .flat_map(|url| one_for_each_host(&url))
             .collect();
         Self {
             urls,
@@ -66,6 +72,56 @@ impl Address {
         }
         self.urls.iter().map(|url| parse(url)).collect()
     }
+
+    /// Adds the certificates and the key that its URLs name. They hold for all the nodes.
+    pub(super) fn with_named_files(mut self) -> Result<Self, Error> {
+        let read = |name| {
+            let path = self.urls.iter().find_map(|url| parameter(url, name));
+            let text = path.map(|path| {
+                std::fs::read_to_string(&path).map_err(|error| {
+                    let error = Error::from_source(ErrorKind::Certificate, error);
+                    error.context(format!("cannot read '{path}', the address's `{name}`"))
+                })
+            });
+            text.transpose()
+        };
+        self.nodes()?;
+        let (trusted, chain, key) = (read("cacertfile")?, read("certfile")?, read("keyfile")?);
+        let trusted = trusted.into_iter().chain(self.tls.cert_chain.take());
+        self.tls.cert_chain = trusted.reduce(|one, other| format!("{one}\n{other}"));
+        Ok(match (chain, key) {
+            (None, Some(_)) => {
+                return Err(Error::invalid(
+                    "the address has a `keyfile`, but no `certfile`",
+                ));
+            }
+            // One file may hold both.
+            (Some(chain), key) if self.tls.identity.is_none() => {
+                self.identity_pem(chain.clone(), key.unwrap_or(chain))
+            }
+            _ => self,
+        })
+    }
+}
+
+fn parameter(url: &str, name: &str) -> Option<String> {
+    let mut pairs = url.split_once('?')?.1.split('&');
+    let value = pairs.find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))?;
+    Some(percent_decode_str(value).decode_utf8_lossy().into())
+}
+
+/// The hosts share the account, the vhost and the query.
+fn one_for_each_host(url: &str) -> Vec<String> {
+    let after_scheme = url.find("://").map_or(0, |at| at + 3);
+    let start = url.rfind('@').map_or(after_scheme, |at| at + 1);
+    let end = url[start..]
+        .find(['/', '?', '#'])
+        .map_or(url.len(), |at| start + at);
+    let hosts = url[start..end].split([',', ';']).map(str::trim);
+    let hosts = hosts.filter(|host| !host.is_empty() || start == end);
+    hosts
+        .map(|host| [&url[..start], host, &url[end..]].concat())
+        .collect()
 }
 
 /// Splits only before a scheme, since a password may hold a comma.
@@ -108,6 +164,12 @@ fn parse(url: &str) -> Result<AMQPUri, Error> {
     {
         return Err(invalid(
             "percent-encode any / ? # or @ in the user name, password or vhost (/ is %2f)",
+        ));
+    }
+    let names_a_file = ["cacertfile", "certfile", "keyfile"].map(|name| parameter(url, name));
+    if names_a_file.iter().any(Option::is_some) && !url.to_ascii_lowercase().starts_with("amqps") {
+        return Err(invalid(
+            "it names a certificate, so it must start with amqps://",
         ));
     }
     let mut uri: AMQPUri = url.parse().map_err(|cause: String| invalid(&cause))?;
@@ -196,12 +258,31 @@ mod tests {
     }
 
     #[test]
+    fn several_hosts_share_the_account_and_the_vhost() {
+        let address = Address::from("amqp://me:se,cret@a:1, [::1]:2,c/shop?heartbeat=5");
+        let expected = r#"["amqp://me@a:1/shop", "amqp://me@::1:2/shop", "amqp://me@c:5672/shop"]"#;
+        assert_eq!(format!("{address:?}").replace("[::1]", "::1"), expected);
+        for node in address.nodes().unwrap() {
+            assert_eq!(node.authority.userinfo.password, "se,cret");
+            assert_eq!(node.query.heartbeat, Some(5));
+        }
+        assert_eq!(
+            Address::from("amqp://h1:5672,h2:5672")
+                .nodes()
+                .unwrap()
+                .len(),
+            2
+        );
+    }
+
+    #[test]
     fn a_bad_address_is_explained_without_its_password() {
         for (url, cause) in [
             ("amqp://me:123/hunter@host", "percent-encode"),
             ("amqp://me:hun#hunter@host", "percent-encode"),
             ("hunter:hunter@host", "must start with amqp://"),
             ("amqp://me:hunter@host:port", "port"),
+            ("amqp://me:hunter@host?cacertfile=ca.pem", "amqps://"),
             ("", "is empty"),
         ] {
             let address = Address::from(url);

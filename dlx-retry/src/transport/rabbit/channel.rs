@@ -16,7 +16,7 @@ use super::wire::Tap;
 use crate::engine::Settlement;
 use crate::format::record::Delivery;
 use crate::format::topology::Binding;
-use crate::model::{Counts, Error, Refusal};
+use crate::model::{Counts, Error, ErrorKind, Refusal};
 use crate::support::lock;
 use crate::transport::api::{Consume, Deliveries, Publish, RawChannel, Reply, Request};
 
@@ -171,7 +171,7 @@ impl RawChannel for RabbitChannel {
     fn publish<'a>(&'a self, publish: Publish<'a>) -> Reply<'a, ()> {
         Box::pin(async move {
             let (exchange, key) = (publish.exchange, publish.routing_key);
-            let mark = self.tap.returns_so_far();
+            let mark = lock(&self.tap.returns).total();
             let options = BasicPublishOptions {
                 mandatory: publish.mandatory,
                 ..BasicPublishOptions::default()
@@ -181,13 +181,21 @@ impl RawChannel for RabbitChannel {
                 (self.lapin).basic_publish(short(exchange), short(key), options, body, properties);
             let confirmation = sent.await.map_err(error)?.await.map_err(error)?;
             // The returned message that lapin attaches to a confirm may be another publish's.
-            if publish.mandatory && self.tap.returned_since(mark, exchange, key) {
-                Err(Error::refused(Refusal::Unroutable, "it reached no queue"))
-            } else if confirmation.is_ack() {
-                Ok(())
-            } else {
-                let text = "the queue refused it, and may be full";
-                Err(Error::refused(Refusal::Full, text))
+            let was_returned = match publish.mandatory {
+                true => lock(&self.tap.returns).has(mark, (exchange, key), body),
+                false => Some(false),
+            };
+            match was_returned {
+                Some(true) => Err(Error::refused(Refusal::Unroutable, "it reached no queue")),
+                Some(false) if confirmation.is_ack() => Ok(()),
+                Some(false) => {
+                    let text = "the queue refused it, and may be full";
+                    Err(Error::refused(Refusal::Full, text))
+                }
+                None => {
+                    let text = "too many messages were returned to tell whether this one was";
+                    Err(Error::new(ErrorKind::Unreachable, text))
+                }
             }
         })
     }

@@ -7,6 +7,7 @@ mod convert;
 mod idle_link;
 mod link_frames;
 mod reactor;
+mod returns;
 mod screen;
 mod visitor;
 mod wire;
@@ -42,7 +43,8 @@ impl Rabbit {
     async fn address(&self) -> Result<Address, Error> {
         let late = "`connect_with` gave no address in a minute";
         let address = timeout(ADDRESS_DEADLINE, (self.0)()).await;
-        address.map_err(|_| Error::new(ErrorKind::Unreachable, late))?
+        let address = address.map_err(|_| Error::new(ErrorKind::Unreachable, late))??;
+        address.with_named_files()
     }
 
     async fn open(&self, name: &str, next_node: &mut usize) -> Result<RabbitConnection, Error> {

@@ -4,7 +4,6 @@
 //! returned message to the wrong publish, and drops the connection on a message that it cannot
 //! parse. Seeing the bytes first settles all four.
 
-use std::collections::VecDeque;
 use std::io;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -17,12 +16,10 @@ use futures_util::{AsyncRead, AsyncWrite};
 use lapin::AsyncTcpStream;
 use tokio_util::sync::CancellationToken;
 
+use super::returns::Returns;
 use super::screen::{Screen, Sighting};
 use crate::support::lock;
 use crate::transport::server::Server;
-
-/// How many returned messages are remembered.
-const RETURNS_KEPT: usize = 4096;
 
 type Socket = AsyncTcpStream<<Tokio as Reactor>::TcpStream>;
 
@@ -39,14 +36,7 @@ pub(super) struct Tap {
     /// Fires when the wire is cut, or when lapin lets go of it.
     pub(super) closed: CancellationToken,
     reader: AtomicWaker,
-    returns: Mutex<Returns>,
-}
-
-#[derive(Debug, Default)]
-struct Returns {
-    total: usize,
-    /// The exchange and routing key of the latest.
-    routes: VecDeque<(Vec<u8>, Vec<u8>)>,
+    pub(super) returns: Mutex<Returns>,
 }
 
 impl Tap {
@@ -56,38 +46,10 @@ impl Tap {
         self.reader.wake();
     }
 
-    pub(super) fn returns_so_far(&self) -> usize {
-        lock(&self.returns).total
-    }
-
-    /// Whether a message with this route may have been returned since `returns_so_far` was `mark`.
-    ///
-    /// The broker sends a return before the confirm, so `false` after a confirm is certain.
-    pub(super) fn returned_since(&self, mark: usize, exchange: &str, routing_key: &str) -> bool {
-        let returns = lock(&self.returns);
-        let since = returns.total.wrapping_sub(mark);
-        let mut recent = returns.routes.iter().rev().take(since);
-        since > returns.routes.len()
-            || recent
-                .any(|route| route.0 == exchange.as_bytes() && route.1 == routing_key.as_bytes())
-    }
-
-    fn note(&self, sighting: Sighting<'_>) {
+    fn note(&self, sighting: Sighting) {
         match sighting {
             Sighting::Server(server) => drop(self.server.set(server)),
-            Sighting::Return {
-                exchange,
-                routing_key,
-            } => {
-                let mut returns = lock(&self.returns);
-                returns.total = returns.total.wrapping_add(1);
-                if returns.routes.len() == RETURNS_KEPT {
-                    returns.routes.pop_front();
-                }
-                returns
-                    .routes
-                    .push_back((exchange.into(), routing_key.into()));
-            }
+            Sighting::Return(returned) => lock(&self.returns).add(returned),
         }
     }
 }

@@ -12,10 +12,11 @@ use std::collections::HashMap;
 
 use lapin::BasicProperties;
 use lapin::protocol::basic::{gen_properties, parse_properties};
-use lapin::protocol::constants::{FRAME_END, FRAME_HEADER, FRAME_METHOD};
+use lapin::protocol::constants::{FRAME_BODY, FRAME_END, FRAME_HEADER, FRAME_METHOD};
 use lapin::types::{AMQPValue, parsing::parse_field_table};
 
 use self::cursor::Cursor;
+use super::returns::Returned;
 use crate::format::headers::{self, from_text};
 use crate::transport::server::Server;
 
@@ -28,12 +29,9 @@ const MAX_FRAME: usize = 16 << 20;
 const BUFFER: usize = 128 << 10;
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Sighting<'a> {
+pub(super) enum Sighting {
     Server(Server),
-    Return {
-        exchange: &'a [u8],
-        routing_key: &'a [u8],
-    },
+    Return(Returned),
 }
 
 #[derive(Default)]
@@ -46,6 +44,8 @@ pub(super) struct Screen {
     end: usize,
     /// For each channel, the route of a delivery whose properties are still to come.
     unreadable_routes: HashMap<u16, Vec<u8>>,
+    /// For each channel, a message that is being returned, and how much of its body is to come.
+    returning: HashMap<u16, (Returned, u64)>,
 }
 
 impl Screen {
@@ -70,12 +70,16 @@ impl Screen {
     }
 
     /// Screens the frames that `length` more bytes in [`space`](Self::space) complete.
-    pub(super) fn filled(&mut self, length: usize, note: &mut impl FnMut(Sighting<'_>)) {
+    pub(super) fn filled(&mut self, length: usize, note: &mut impl FnMut(Sighting)) {
         self.end += length;
         while let Some(&[kind, high, low, a, b, c, d, ..]) = self.buffer.get(self.cleared..self.end)
         {
             let size = u32::from_be_bytes([a, b, c, d]) as usize;
-            if !matches!(kind, FRAME_METHOD | FRAME_HEADER) || size > MAX_FRAME {
+            let channel = u16::from_be_bytes([high, low]);
+            let is_returned = matches!(kind, FRAME_HEADER | FRAME_BODY)
+                && !self.returning.is_empty()
+                && self.returning.contains_key(&channel);
+            if !(matches!(kind, FRAME_METHOD | FRAME_HEADER) || is_returned) || size > MAX_FRAME {
                 self.cleared = self
                     .cleared
                     .saturating_add(size)
@@ -86,11 +90,15 @@ impl Screen {
             if payload.end >= self.end {
                 return;
             }
-            let channel = u16::from_be_bytes([high, low]);
             let mut frame_end = payload.end + 1;
+            if is_returned {
+                self.returned_content(channel, kind, payload.clone(), note);
+            }
             if kind == FRAME_METHOD {
                 self.method(channel, payload, note);
-            } else if let Some(frame) = self.content_header(channel, payload) {
+            } else if kind == FRAME_HEADER
+                && let Some(frame) = self.content_header(channel, payload)
+            {
                 let mended_end = self.cleared + frame.len();
                 self.buffer.splice(self.cleared..frame_end, frame);
                 self.end = self.end - frame_end + mended_end;
@@ -104,7 +112,7 @@ impl Screen {
         &mut self,
         channel: u16,
         payload: std::ops::Range<usize>,
-        note: &mut impl FnMut(Sighting<'_>),
+        note: &mut impl FnMut(Sighting),
     ) -> Option<()> {
         let payload = &mut self.buffer[payload];
         let mut cursor = Cursor::new(payload);
@@ -120,10 +128,8 @@ impl Screen {
             // basic.return
             (60, 50) => {
                 cursor.skip(2)?.short_string("")?;
-                note(Sighting::Return {
-                    exchange: cursor.short_string("")?,
-                    routing_key: cursor.short_string("")?,
-                });
+                let returned = Returned::by(cursor.short_string("")?, cursor.short_string("")?);
+                self.returning.insert(channel, (returned, 0));
             }
             // basic.deliver and basic.get-ok
             (60, method @ (60 | 71)) => {
@@ -140,6 +146,27 @@ impl Screen {
                 .insert(channel, [exchange, b" ", routing_key].concat());
         }
         flaws.mend(payload);
+        Some(())
+    }
+
+    fn returned_content(
+        &mut self,
+        channel: u16,
+        kind: u8,
+        payload: std::ops::Range<usize>,
+        note: &mut impl FnMut(Sighting),
+    ) -> Option<()> {
+        let (payload, (returned, left)) =
+            (&self.buffer[payload], self.returning.get_mut(&channel)?);
+        if kind == FRAME_HEADER {
+            *left = u64::from_be_bytes(payload.get(4..PROPERTIES_START)?.try_into().ok()?);
+        } else {
+            *left = left.saturating_sub(payload.len() as u64);
+            *returned = returned.with(payload);
+        }
+        if *left == 0 {
+            note(Sighting::Return(self.returning.remove(&channel)?.0));
+        }
         Some(())
     }
 

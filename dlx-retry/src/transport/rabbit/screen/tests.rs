@@ -1,4 +1,3 @@
-use lapin::protocol::constants::FRAME_BODY;
 use lapin::types::FieldTable;
 use proptest::prelude::*;
 
@@ -48,7 +47,7 @@ fn encode(properties: &BasicProperties) -> Vec<u8> {
 }
 
 /// Passes the bytes through, as a socket that gives `chunk` at a time would.
-fn screened(mut input: &[u8], chunk: usize, note: &mut impl FnMut(Sighting<'_>)) -> Vec<u8> {
+fn screened(mut input: &[u8], chunk: usize, note: &mut impl FnMut(Sighting)) -> Vec<u8> {
     let (mut screen, mut output, mut out) = (Screen::default(), Vec::new(), [0; 1000]);
     loop {
         let taken = screen.take(&mut out);
@@ -89,7 +88,7 @@ fn nested(depth: usize) -> Vec<u8> {
 }
 
 #[test]
-fn a_return_is_seen_with_its_route() {
+fn a_return_is_seen_with_its_route_and_body() {
     let method = [
         &[0, 60, 0, 50, 1, 56][..],
         &short(b"NO_ROUTE"),
@@ -97,18 +96,17 @@ fn a_return_is_seen_with_its_route() {
         &short(b"q.parked"),
     ]
     .concat();
-    let mut seen = 0;
-    screened(&frame(FRAME_METHOD, &method), 3, &mut |sighting| {
-        assert_eq!(
-            sighting,
-            Sighting::Return {
-                exchange: b"q.move",
-                routing_key: b"q.parked"
-            }
-        );
-        seen += 1;
-    });
-    assert_eq!(seen, 1);
+    for parts in [&[][..], &["order 7"], &["ord", "er", " 7"]] {
+        let size = (parts.concat().len() as u64).to_be_bytes();
+        let header = [&[0, 60, 0, 0][..], &size, &[0, 0]].concat();
+        let mut input = [frame(FRAME_METHOD, &method), frame(FRAME_HEADER, &header)].concat();
+        input.extend(parts.iter().flat_map(|it| frame(FRAME_BODY, it.as_bytes())));
+        input.extend(delivery(b"key", &[0, 0], b"another"));
+        let mut seen = Vec::new();
+        assert_eq!(screened(&input, 3, &mut |it| seen.push(it)), input);
+        let wanted = Returned::by(b"q.move", b"q.parked").with(parts.concat().as_bytes());
+        assert_eq!(seen, [Sighting::Return(wanted)]);
+    }
 }
 
 #[test]

@@ -1,0 +1,231 @@
+//! `send_after`, and delays that take more than one holding queue. The simulation has the long ones.
+
+use std::time::Instant;
+
+use crate::prelude::*;
+
+/// 1.8 seconds and 100 ms. Rounded up, it would be 2.2 seconds.
+const DELAY: Duration = Duration::from_millis(1900);
+
+async fn connect(scene: &Scene) -> Publisher {
+    Publisher::connect(scene.broker.url()).await.unwrap()
+}
+
+#[apply(on_both_hosts)]
+async fn a_delayed_message_is_a_first_attempt_with_its_own_key_and_properties(host: Host) {
+    for kind in ["ours", "quorum", "classic"] {
+        let (scene, calls) = (Scene::new().await, Calls::default());
+        let (queue, suffix) = match kind {
+            "ours" => (Queue::new(&scene.queue), ""),
+            kind => (scene.adopted(kind, []).await, ".aside"),
+        };
+        let running = scene
+            .start_in(host, calls.failing(queue, quick().retries(1)))
+            .await;
+        let neighbour = scene.listener("neighbour", "", "").await;
+        // On a holding queue's message, the first would end the delay and the second route it.
+        let properties = with_headers([("CC", array([text(&neighbour)]))])
+            .with_expiration("50".into())
+            .with_delivery_mode(2);
+        let message = Outgoing {
+            body: "bad".into(),
+            properties: properties.clone(),
+        };
+        let (publisher, began) = (connect(&scene).await, Instant::now());
+        (publisher
+            .send_after(DELAY, &scene.queue, "order.remind", message)
+            .await)
+            .unwrap();
+
+        calls.reach(1).await;
+        assert_waited(began.elapsed(), DELAY);
+        let parked = scene.parked().await;
+        assert_eq!(note(&parked, "original-routing-key"), "order.remind");
+        assert_eq!(raw_header(&parked, "dlx-retry-remaining"), None);
+        scene.finish(running).await;
+        assert_eq!(calls.attempts(), [1, 2]);
+        for message in calls.messages() {
+            assert_eq!(
+                (message.exchange(), message.routing_key()),
+                ("", "order.remind")
+            );
+            assert_eq!(*message.properties(), properties);
+        }
+        for queue in ["1s800ms", "100ms"].map(|delay| scene.name(&format!("wait.{delay}{suffix}")))
+        {
+            assert_eq!(scene.depth(&queue).await, 0);
+        }
+        assert_eq!(scene.depth(&neighbour).await, 0);
+    }
+}
+
+#[tokio::test]
+async fn what_a_delayed_message_stores_is_format_2() {
+    let scene = Scene::new().await;
+    scene
+        .start(Calls::default().failing(&scene.queue, quick()))
+        .await
+        .stop()
+        .await;
+    let (publisher, delay) = (connect(&scene).await, Duration::from_secs(600));
+    (publisher
+        .send_after(delay, &scene.queue, "order.remind", "7")
+        .await)
+        .unwrap();
+    let stored = scene.take(&scene.name("wait.9m20s")).await;
+    let headers = stored.properties.headers().iter().flatten();
+    let ours = headers.filter_map(|(name, _)| name.as_str().strip_prefix("dlx-retry-"));
+    assert_eq!(
+        Vec::from_iter(ours.map(|name| format!("{name}: {}", note(&stored, name)))),
+        [
+            "attempts: 0",
+            "original-exchange: ",
+            "original-routing-key: order.remind",
+            &format!("queue: {}", scene.queue),
+            "remaining: 40000",
+        ]
+    );
+    assert_eq!(
+        raw_header(&stored, "dlx-retry-remaining"),
+        Some(&40_000i64.into())
+    );
+}
+
+#[apply(on_both_hosts)]
+async fn a_chosen_delay_is_one_outcome_and_one_call_however_many_waits_it_takes(host: Host) {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let (seen, outcomes) = (calls.clone(), Arc::new(std::sync::Mutex::new(Vec::new())));
+    let consumer = calls.consumer(&scene.queue, quick(), move |_| {
+        std::future::ready(match seen.count() {
+            1 => Err(Failure::postpone(DELAY, "not yet").into()),
+            2 => Err(Failure::retry_after(DELAY, "declined").into()),
+            _ => Ok(()),
+        })
+    });
+    let noted = outcomes.clone();
+    let consumer = consumer.on_outcome(move |_, outcome, _| noted.lock().unwrap().push(outcome));
+    let running = scene.start_in(host, consumer).await;
+    scene.publish("order").await;
+    calls.reach(3).await;
+    scene.finish(running).await;
+    assert_eq!(calls.attempts(), [1, 1, 2]);
+    calls
+        .gaps()
+        .into_iter()
+        .for_each(|gap| assert_waited(gap, DELAY));
+    use Outcome::*;
+    let expected = [
+        Postponed(DELAY),
+        Requeued,
+        Retrying(DELAY),
+        Requeued,
+        Handled,
+    ];
+    assert_eq!(*outcomes.lock().unwrap(), expected);
+}
+
+#[tokio::test]
+async fn a_publishers_own_remaining_header_delays_nothing() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let running = scene.start(calls.failing(&scene.queue, quick())).await;
+    let properties = with_headers([("dlx-retry-remaining", 3_600_000.into())]);
+    scene.publish_with("bad", properties.clone()).await;
+    scene.parked().await;
+    scene.finish(running).await;
+    assert_eq!(calls.attempts(), [1, 2, 3, 4]);
+    assert_eq!(*calls.messages()[3].properties(), properties);
+}
+
+#[tokio::test]
+async fn a_delayed_message_holds_back_no_key_and_then_waits_its_turn_in_its_own() {
+    for adopts in [false, true] {
+        let (scene, calls) = (Scene::new().await, Calls::default());
+        let queue = match adopts {
+            true => scene.adopted("quorum", []).await,
+            false => Queue::new(&scene.queue),
+        };
+        let consumer = calls.failing(queue, policy("4s")).ordered_by(|_| ());
+        let running = scene.start(consumer).await;
+        let publisher = connect(&scene).await;
+        (publisher.send_after(DELAY, &scene.queue, "", "good").await).unwrap();
+        scene.publish("bad").await;
+        calls.reach(3).await;
+        scene.parked().await;
+        scene.finish(running).await;
+        assert_eq!(calls.bodies(), ["bad", "bad", "good"]);
+    }
+}
+
+#[tokio::test]
+async fn a_mistake_is_refused_and_makes_no_queue() {
+    let scene = Scene::new().await;
+    let publisher = connect(&scene).await;
+    let refusal = async |delay, queue: &str, key: &str, message: Outgoing| {
+        let failure = publisher
+            .send_after(delay, queue, key, message)
+            .await
+            .unwrap_err();
+        assert!(!failure.may_have_arrived());
+        failure.to_string()
+    };
+    for queue in [scene.queue.clone(), scene.name(&"é".repeat(95))] {
+        let unknown = refusal(DELAY, &queue, "", "7".into()).await;
+        assert!(unknown.contains("start its worker first"), "{unknown}");
+    }
+    assert!(scene.inspect(&scene.name("wait.1s800ms")).await.is_none());
+
+    scene
+        .start(Calls::default().failing(&scene.queue, quick()))
+        .await
+        .stop()
+        .await;
+    let large = Outgoing {
+        body: "7".into(),
+        properties: with_headers([("note", text(&"x".repeat(200_000)))]),
+    };
+    for (delay, key, message, cause) in [
+        (
+            Duration::from_secs(30 * 86_400 + 1),
+            "",
+            "7".into(),
+            "at most 30 days",
+        ),
+        (DELAY, &"k".repeat(256), "7".into(), "at most 255 bytes"),
+        (DELAY, "", large, "the headers are over"),
+    ] {
+        let refusal = refusal(delay, &scene.queue, key, message).await;
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+}
+
+#[tokio::test]
+async fn a_holding_queue_that_has_been_deleted_is_made_again() {
+    let scene = Scene::new().await;
+    scene
+        .start(Calls::default().failing(&scene.queue, quick()))
+        .await
+        .stop()
+        .await;
+    let (publisher, holding) = (connect(&scene).await, scene.name("wait.1m40s"));
+    for _ in 0..2 {
+        let sent = publisher.send_after(Duration::from_secs(100), &scene.queue, "", "7");
+        sent.await.unwrap();
+        scene.reach_depth(&holding, 1).await;
+        scene.delete_queue(&holding).await;
+    }
+}
+
+#[tokio::test]
+async fn an_expires_policy_deletes_no_queue_that_a_running_publisher_has_a_message_in() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let worker = scene.worker().repair_interval(ms(250));
+    let publisher = worker.publisher();
+    let running = Running::ready(worker.consume(calls.failing(&scene.queue, quick()))).await;
+    let holding = scene.name("wait.10s");
+    let send = || publisher.send_after(Duration::from_secs(10), &scene.queue, "", "good");
+    send().await.unwrap();
+    scene.set_policy(&holding, json!({"expires": 4000})).await;
+    send().await.unwrap();
+    calls.reach(2).await;
+    scene.finish(running).await;
+}
