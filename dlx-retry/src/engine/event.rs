@@ -29,6 +29,8 @@ pub(crate) enum Event<'a> {
     Polled(&'a Waker),
     /// It has slept for as long as it was told to.
     Due,
+    /// No redelivery is left to be moved.
+    MovesMade,
     /// No other handler in the process is running, or will start.
     Isolated,
     /// The inner service has taken it, so that the next in line may start.
@@ -77,6 +79,8 @@ pub(crate) enum Action {
     /// The same for a delivery that is only to be moved, which a shutdown waits for.
     WaitToMove,
     Sleep(Duration),
+    /// Wait until the redeliveries of a new turn have been moved.
+    AwaitMoves,
     /// Wait until no other handler in the process is running.
     Isolate,
     /// Call the inner service, once it is ready.

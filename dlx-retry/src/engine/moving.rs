@@ -95,6 +95,11 @@ impl Step<'_> {
     }
 
     pub(super) fn refused(&mut self, error: Error, is_draining: bool) -> Action {
+        if self.job.is_chained() {
+            self.engine.end_move(self.job, self.message);
+            let plan = self.moving().plan;
+            return self.move_in_turn_instead(plan);
+        }
         if self.moving().detours.is_none() {
             if error.kind() == ErrorKind::NotFound {
                 self.note(Note::RepairWanted);

@@ -49,6 +49,7 @@ impl Engine {
         match event {
             Event::Arrived(keyed) => step.arrive(keyed),
             Event::Due => step.fell_due(),
+            Event::MovesMade => step.moves_are_made(),
             Event::Isolated => {
                 step.engine.scheduler.take_slot(&mut step.job.place);
                 step.mark_if_suspect().unwrap_or(Action::Call)
@@ -205,9 +206,11 @@ impl<'a> Step<'a> {
     }
 
     pub(super) fn hold_for_redelivery(&self, survived: bool) -> BarrierHold {
+        // The ordered queue parks at a limit, and its own consumer waits for a move that is stuck.
+        let may_last = self.job.source != Source::Ordered;
         BarrierHold {
             may_be_deleted: self.facts().may_be_deleted(survived),
-            near_limit: self.facts().is_near_delivery_limit(survived),
+            near_limit: may_last && self.facts().is_near_delivery_limit(survived),
             cause: None,
         }
     }

@@ -51,10 +51,7 @@ impl Call<'_> {
     /// Waits until the inner service is ready, and then calls it if that is still wanted.
     pub(super) async fn start(self, span: &Span, is_wanted: impl Fn() -> bool) -> Called {
         let called = async {
-            let barriers = self.driver.queue.group.barriers();
-            while let Some(barrier) = barriers.iter().find(|barrier| barrier.stands()) {
-                barrier.lifted().await;
-            }
+            self.driver.queue.group.barriers_lifted().await;
             let mut inner = self.driver.inner.lock().await;
             inner.ready().await.map_err(unready)?;
             Ok(is_wanted().then(|| span.in_scope(|| inner.call(self.message.clone()))))

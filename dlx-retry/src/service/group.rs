@@ -96,6 +96,12 @@ impl Group {
         [&self.barrier, &self.options.process.barrier]
     }
 
+    pub(super) async fn barriers_lifted(&self) {
+        while let Some(barrier) = self.barriers().into_iter().find(|barrier| barrier.stands()) {
+            barrier.lifted().await;
+        }
+    }
+
     /// The next consumer's links, for consuming and for publishing.
     pub(super) fn links(&self, queue: &str) -> (Link, Link) {
         let index = self.links_given.fetch_add(1, Ordering::Relaxed);

@@ -10,6 +10,7 @@ use tracing::{error, warn};
 
 use super::call::panicked;
 use super::log_once::LogOnce;
+use super::ordering::ChainLink;
 use super::task::Task;
 use crate::engine::{Action, Author, Destination, Event, Fault, Move, PATIENCE, Source, copy_for};
 use crate::format::topology::ReturnsTo;
@@ -61,9 +62,10 @@ impl Task {
             id: random_id(),
         };
         let (copy, cause) = copy_for(plan, self.message.received(), fault, &author);
+        let mut link = self.take_chain_link();
         let mut action = self.handle(Event::Copied { whole: copy.whole });
         while let Action::Publish { to, failures } = action {
-            let sent = self.publish_until_answered(to, failures, &copy.properties);
+            let sent = self.publish_until_answered(to, failures, &copy.properties, link.take());
             action = tokio::select! {
                 biased;
                 action = sent => action,
@@ -82,6 +84,7 @@ impl Task {
         to: Destination,
         failures: u32,
         properties: &BasicProperties,
+        link: Option<Box<ChainLink>>,
     ) -> Action {
         let (driver, draining) = (&self.driver, &self.driver.draining);
         if let Some(earlier) = failures.checked_sub(1) {
@@ -110,7 +113,7 @@ impl Task {
         };
         tokio::select! {
             biased;
-            sent = self.publish(to, properties) => self.handle(match sent {
+            sent = self.publish(to, properties, link) => self.handle(match sent {
                 Ok(()) => Event::Confirmed,
                 Err(error) => Event::Refused { error, is_draining: draining.is_cancelled() },
             }),
@@ -118,16 +121,30 @@ impl Task {
         }
     }
 
-    async fn publish(&self, to: Destination, properties: &BasicProperties) -> Result<(), Error> {
+    async fn publish(
+        &self,
+        to: Destination,
+        properties: &BasicProperties,
+        link: Option<Box<ChainLink>>,
+    ) -> Result<(), Error> {
         let (queue, refusals, message) = (&self.driver.queue, &self.driver.refusals, &self.message);
+        let names = &queue.topology.names;
+        let copy = Publish {
+            exchange: &names.moves,
+            routing_key: &names.ordered,
+            body: message.body(),
+            properties,
+            mandatory: true,
+        };
+        if let Some(link) = link {
+            return Box::pin(link.send(&queue.moves, copy)).await;
+        }
         let send = async |refusals: &Cooldown, exchange: &str, routing_key: &str| {
             refusals.check()?;
             let publish = Publish {
                 exchange,
                 routing_key,
-                body: message.body(),
-                properties,
-                mandatory: true,
+                ..copy
             };
             let sent = queue.moves.send(publish).await;
             // Any other refusal is about this message, not about the exchange.
@@ -137,7 +154,6 @@ impl Task {
             }
             sent
         };
-        let names = &queue.topology.names;
         if let Destination::Holding(holding) = to {
             // A delayed message can join its key's line only by way of the work queue.
             let is_delayed = message.received().history.remaining.is_some();

@@ -19,6 +19,7 @@ use super::attempt::Started;
 use super::barrier::Hold;
 use super::driver::Driver;
 use super::isolation::IsolationGuard;
+use super::ordering::ChainLink;
 use super::routes::ActiveRoute;
 use crate::engine::{Action, Company, Event, Fault, Job, Move, SLOW, Source};
 use crate::format::record::{Delivery, History, Received};
@@ -43,6 +44,7 @@ struct Held {
     job: Job,
     barrier: Option<Hold>,
     isolation: Option<IsolationGuard>,
+    chain_link: Option<Box<ChainLink>>,
     /// Holds the user's loop back until the inner service has been called.
     ticket: Option<OwnedSemaphorePermit>,
     is_finished: bool,
@@ -85,13 +87,25 @@ impl Task {
                 job: job.on_checked_queue(matches!(acker, Acker::Batched(_))),
                 barrier: None,
                 isolation: None,
+                chain_link: None,
                 ticket: None,
                 is_finished: false,
             }),
             acker,
         };
         task.first_action = task.handle(Event::Arrived(keyed));
+        if let Some(ordering) = &driver.ordering {
+            let held = &mut *lock(&task.held);
+            held.chain_link = held
+                .job
+                .is_chained()
+                .then(|| ordering.chain.extend().into());
+        }
         task
+    }
+
+    pub(super) fn take_chain_link(&self) -> Option<Box<ChainLink>> {
+        lock(&self.held).chain_link.take()
     }
 
     pub(super) fn isolated_by(self, guard: Option<IsolationGuard>) -> Self {
@@ -179,6 +193,13 @@ impl Task {
                     let slept = self.driver.queue.group.options.transport.sleep(length);
                     match Box::pin(self.unless_stopped(slept)).await {
                         Some(()) => self.handle(Event::Due),
+                        None => self.interrupted(),
+                    }
+                }
+                Action::AwaitMoves => {
+                    let made = self.driver.await_moves_of_redeliveries();
+                    match Box::pin(self.unless_stopped(made)).await {
+                        Some(()) => self.handle(Event::MovesMade),
                         None => self.interrupted(),
                     }
                 }

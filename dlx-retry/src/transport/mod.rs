@@ -24,5 +24,5 @@ pub(crate) use self::cooldown::{Cooldown, pause_after, pause_after_refusals};
 pub(crate) use self::counts::{BROKERS_PATIENCE, true_counts};
 pub(crate) use self::doubt::Doubt;
 pub(crate) use self::link::{Link, Pool};
-pub(crate) use self::sender::Sender;
+pub(crate) use self::sender::{OneChannel, Sender};
 pub(crate) use self::server::{Server, Version};

@@ -34,6 +34,10 @@ pub(crate) struct Sender {
 
 type ExchangeAndUser = (String, Option<ShortString>);
 
+/// A channel that is never replaced, so that once one publish is lost with it, all later ones are.
+#[derive(Clone)]
+pub(crate) struct OneChannel(Arc<Connection>, Arc<Outlet>);
+
 /// A channel for publishing.
 struct Outlet {
     /// Weak, so that an idle channel doesn't keep open a connection that has been replaced.
@@ -93,6 +97,12 @@ impl Sender {
                 "cannot publish to '{routing_key}' through exchange '{exchange}'"
             ))
         })
+    }
+
+    pub(crate) async fn one_channel(&self) -> Result<OneChannel, Error> {
+        let connection = self.link.connection().await?;
+        let outlet = Outlet::open(&connection).await?;
+        Ok(OneChannel(connection, outlet.into()))
     }
 
     /// Opens the connection and channel ahead of need. A failure shows at the first `send`.
@@ -176,6 +186,12 @@ impl Sender {
         let outlet = Arc::new(Box::pin(Outlet::open(connection)).await?);
         channels.insert(key, outlet.clone());
         Ok(outlet)
+    }
+}
+
+impl OneChannel {
+    pub(crate) async fn send(&self, publish: Publish<'_>) -> Result<(), Error> {
+        self.1.send(&self.0, publish, &Doubt::default()).await
     }
 }
 

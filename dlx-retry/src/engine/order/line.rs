@@ -32,6 +32,8 @@ pub(super) struct Entry {
     /// Whether the ordered queue has it.
     pub(super) is_stored: bool,
     pub(super) is_delayed: bool,
+    /// Whether its copy is on its way in the chain, so that another can follow it there at once.
+    pub(super) is_chained: bool,
     /// Whether another process held it when that ended.
     pub(super) was_interrupted: bool,
     /// Whether, besides, that process may have been running it.
@@ -129,6 +131,7 @@ impl Line {
         let standing = Standing {
             may_start: index == 0 && self.running.is_none(),
             may_move: in_the_way.is_none(),
+            may_chain: in_the_way.is_none_or(|before| before.is_chained),
             must_stay: in_the_way.is_some_and(|before| before.presence == Presence::Left),
             is_behind: index > 0,
             is_behind_a_delay: index > 0 && self.is_delayed(),
@@ -151,7 +154,7 @@ impl Line {
             return false;
         };
         let entry = &mut self.entries[index];
-        entry.presence = presence;
+        (entry.presence, entry.is_chained) = (presence, false);
         if matches!(presence, Presence::Copied { .. }) && !entry.is_stored {
             entry.is_stored = true;
             self.stored.add(entry.bytes);
@@ -170,7 +173,9 @@ impl Line {
     pub(super) fn forget_the_absent(&mut self) -> Vec<Place> {
         let mut slots = Vec::new();
         for index in (0..self.entries.len()).rev() {
-            let entry = &self.entries[index];
+            let entry = &mut self.entries[index];
+            // The next turn has a chain of its own.
+            entry.is_chained = false;
             if entry.is_stored && !matches!(entry.presence, Presence::Delivered | Presence::Copying)
             {
                 slots.extend(self.remove_at(index).and_then(|entry| entry.slot));

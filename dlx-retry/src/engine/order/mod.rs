@@ -5,7 +5,8 @@
 //! all of that queue unacked, so it sees every line whole, and so does the next worker.
 //!
 //! The next worker runs what is in the ordered queue first. So a message may be moved there only
-//! once those before it with the same key are there too, or are done.
+//! once those before it with the same key are there too, or are done. Redeliveries cannot wait
+//! for that, so their copies follow each other in a chain, on one channel.
 
 mod line;
 mod steps;
@@ -83,6 +84,7 @@ struct Ticket {
 struct Standing {
     may_start: bool,
     may_move: bool,
+    may_chain: bool,
     /// One before it was left in the work queue, so it has to stay there too.
     must_stay: bool,
     is_behind: bool,

@@ -45,6 +45,14 @@ pub(crate) struct InOrder {
     is_marked: bool,
     moves_on_stop: bool,
     is_leaving: bool,
+    is_chained: bool,
+}
+
+impl Job {
+    /// Whether its copy is to be published in the chain, before those ahead of it are confirmed.
+    pub(crate) fn is_chained(&self) -> bool {
+        self.in_order.as_ref().is_some_and(|it| it.is_chained)
+    }
 }
 
 impl Engine {
@@ -91,6 +99,7 @@ impl Step<'_> {
             is_marked,
             moves_on_stop: keyed.moves_on_stop,
             is_leaving: false,
+            is_chained: false,
         }));
         self.job.place = slot.unwrap_or_default();
         if self.order().remove_if_double(ticket, history.redelivered) {
@@ -115,7 +124,34 @@ impl Step<'_> {
             interruptions: marks,
             ..facts.unchanged(Destination::WorkQueue, if_stuck)
         });
-        self.it().wanted = facts.triage_headers().or(crashed).or(keyless).or(recounted);
+        let wanted = facts.triage_headers().or(crashed).or(keyless);
+        let may_be_deleted = !is_stored && !facts.capabilities.counts_deliveries;
+        if let (None, Some(plan)) = (wanted, recounted)
+            && may_be_deleted
+            && self.order().standing(ticket).may_chain
+            && self.order().stored.messages < MOST_STORED
+        {
+            return self.move_in_the_chain(plan);
+        }
+        self.it().wanted = wanted.or(recounted);
+        self.advance(None)
+    }
+
+    fn move_in_the_chain(&mut self, plan: Move) -> Action {
+        let (action, ticket) = (self.make_wanted_move(plan), self.it().ticket);
+        self.it().is_chained = true;
+        self.order().change(ticket.key, |line| {
+            line.entry(ticket).expect("it has just arrived").is_chained = true;
+        });
+        action
+    }
+
+    /// The chain has failed, so the move waits for those before it after all.
+    pub(in crate::engine) fn move_in_turn_instead(&mut self, plan: Move) -> Action {
+        self.job.barrier = None;
+        self.expect_no_copy();
+        self.engine.release(self.job, false);
+        self.it().wanted = Some(plan);
         self.advance(None)
     }
 
@@ -172,6 +208,14 @@ impl Step<'_> {
         self.advance(None)
     }
 
+    /// A suspect is marked only now, since a kill while it waited for those would count against it.
+    pub(in crate::engine) fn moves_are_made(&mut self) -> Action {
+        match self.marks() {
+            0 => self.wait_for_turn(),
+            _ => Action::Isolate,
+        }
+    }
+
     /// For a delivery that has just been given a slot. `None` unless it is a suspect.
     pub(in crate::engine) fn mark_if_suspect(&mut self) -> Option<Action> {
         self.job.in_order.as_ref().filter(|it| it.needs_mark)?;
@@ -223,6 +267,7 @@ impl Step<'_> {
         let Some(ticket) = self.job.in_order.as_ref().map(|it| it.ticket) else {
             return;
         };
+        self.it().is_chained = false;
         if self.set_presence(Presence::Delivered) {
             let take_slot = |line: &mut super::Line| line.entry(ticket)?.slot.take();
             if let Some(slot) = self.order().change(ticket.key, take_slot) {
@@ -286,9 +331,9 @@ impl Step<'_> {
         let ticket = self.it().ticket;
         self.order().change(ticket.key, |line| line.start(ticket));
         self.it().needs_mark |= is_suspect || self.marks() > 0;
-        match self.marks() {
-            0 => self.wait_for_turn(),
-            _ => Action::Isolate,
+        match self.it().needs_mark {
+            true => Action::AwaitMoves,
+            false => self.wait_for_turn(),
         }
     }
 

@@ -105,6 +105,7 @@ pub(super) async fn hold(
     // First, so that no delivery of this turn is started once its line has been forgotten.
     drop(sink);
     driver.update(None, Engine::end_turn);
+    driver.ordering.iter().for_each(|it| it.chain.end());
     ended.cancel();
     turn.send_replace(Turn::Unknown);
     result

@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::marker::{Markers, PATIENCE, Sent};
 use super::take::Vacancy;
 use super::{Turn, until};
-use crate::engine::Order;
+use crate::engine::{Engine, Order};
 use crate::model::{Error, ErrorKind};
 use crate::service::driver::Driver;
 use crate::transport::true_counts;
@@ -31,14 +31,14 @@ pub(super) struct Load<'a> {
 impl Load<'_> {
     /// Returns once the work queue can be taken.
     pub(super) async fn complete(self) -> Result<(), Error> {
-        let (engine, queue) = (&self.driver.engine, &self.driver.queue);
+        let queue = &self.driver.queue;
         self.await_backlog().await?;
         // The work queue may delete its redeliveries at the next interruption, so we don't take
         // them while their moves would have to wait, for the broker or behind other moves.
         if !self.vacancy.loop_is_subscribed {
             self.await_room_for_moves().await?;
         }
-        until(|| !engine.read(|it| it.order.iter().any(Order::is_recounting))).await;
+        self.await_recounts().await;
 
         let work = true_counts(COUNT_TRIES, || queue.counts(queue.name())).await?;
         match work.consumers > self.vacancy.work_consumers {
@@ -56,6 +56,16 @@ impl Load<'_> {
             Sent::Prevented(_) => self.deliveries.load(SeqCst) >= self.vacancy.backlog,
         });
         (timeout(PATIENCE, arrived).await).map_err(|_| failed("part of the backlog never came"))
+    }
+
+    async fn await_recounts(&self) {
+        let engine = &self.driver.engine;
+        let are_done = || !engine.read(|it| it.order.iter().any(Order::is_recounting));
+        while timeout(TRY_INTERVAL, until(are_done)).await.is_err() {
+            if let Some(standstill) = engine.read(Engine::standstill) {
+                self.turn.send_replace(Turn::CannotMove(standstill.cause));
+            }
+        }
     }
 
     /// Those behind a failure can neither run nor be moved in an alarm, so each restart would bring

@@ -1,5 +1,6 @@
 //! The I/O of `ordered_by`: one worker at a time has the turn, and reads the ordered queue.
 
+mod chain;
 mod earlier;
 mod hold;
 mod load;
@@ -16,6 +17,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
+use self::chain::Chain;
+pub(super) use self::chain::ChainLink;
 pub(super) use self::earlier::empty_earlier_ordered_queue;
 use self::take::Taker;
 use super::driver::Driver;
@@ -28,6 +31,8 @@ use crate::handler::Message;
 use crate::model::{Error, ErrorKind};
 use crate::transport::{Channel, Connection, Request, pause_after};
 
+/// By this long after a turn has begun, the work queue's redeliveries have come.
+const REDELIVERIES: Duration = Duration::from_millis(250);
 const MOMENT: Duration = Duration::from_millis(10);
 
 /// Gives the hash of a message's key.
@@ -37,6 +42,7 @@ pub(super) type KeyOf = Arc<dyn Fn(&Message) -> u64 + Send + Sync>;
 pub(crate) struct Ordering {
     key_of: KeyOf,
     turn: watch::Sender<Turn>,
+    pub(super) chain: Chain,
     /// Held while a suspect runs alone, and for as long again, which leaves other work half the time.
     isolating: Arc<tokio::sync::Mutex<()>>,
 }
@@ -72,6 +78,7 @@ impl Ordering {
         Self {
             key_of,
             turn: watch::Sender::new(Turn::Unknown),
+            chain: Chain::default(),
             isolating: Arc::default(),
         }
     }
@@ -121,6 +128,12 @@ impl Driver {
             wait: wait.unwrap_or_default().min(MAX_DELAY * 2),
             moves_on_stop: self.calls.is_some(),
         })
+    }
+
+    /// For a suspect, of which there are any only when a turn begins.
+    pub(super) async fn await_moves_of_redeliveries(&self) {
+        sleep(REDELIVERIES).await;
+        self.queue.group.barriers_lifted().await;
     }
 
     /// Waits until no handler in the process is running, and gives the function that starts the

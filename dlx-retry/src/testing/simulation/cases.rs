@@ -464,6 +464,51 @@ fn restarts_in_an_alarm_get_no_ordered_message_deleted_at_a_delivery_limit() {
     }
 }
 
+/// Waits for the next process to be given the work queue's messages.
+async fn until_it_has_subscribed(site: &Site, queue: &str) {
+    while site.network.broker.contents()[queue].1 == 0 {
+        sleep(ms(1)).await;
+    }
+}
+
+#[test]
+fn kills_soon_after_an_ordered_worker_has_subscribed_neither_delete_nor_park_a_message() {
+    for host in [Host::OneWorker, Host::LoopEach] {
+        let queue = "adopted ordered";
+        Site::run(host, &[queue], None, async |site| {
+            site.publish(queue, "long", 1);
+            site.publish(queue, "good", 2000);
+            for _ in 0..10 {
+                until_it_has_subscribed(site, queue).await;
+                // Time for a few round trips, and not for one for each message.
+                sleep(ms(30)).await;
+                site.kill();
+            }
+            while site.network.broker.totals(&["adopted ordered.parked"]) != (0, 0) {
+                sleep(ms(1000)).await;
+            }
+            assert_eq!(site.parked(queue), [""; 0], "{host:?}");
+            assert_eq!(lock(&site.handled).len(), 2001, "{host:?}");
+        });
+    }
+}
+
+#[test]
+fn restarts_of_an_ordered_consumer_in_an_alarm_hold_up_no_other() {
+    Site::run(Host::OneWorker, &["ordered", "quick"], None, async |site| {
+        site.publish("ordered", "bad", 4);
+        sleep(Duration::from_secs(3)).await;
+        site.network.raise_alarm(Duration::from_secs(1500));
+        for _ in 0..4 {
+            site.deploy();
+            sleep(Duration::from_secs(40)).await;
+        }
+        site.publish("quick", "good", 100);
+        sleep(Duration::from_secs(5)).await;
+        assert_eq!(lock(&site.handled).len(), 100);
+    });
+}
+
 #[test]
 fn an_outage_parks_none_of_several_messages_that_look_alike() {
     for host in [Host::OneWorker, Host::LoopEach, Host::AwaitingLoopEach] {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, OptionFuture};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
@@ -67,7 +67,8 @@ struct Wire {
 /// The transport of one process.
 pub(super) struct Faulty(pub(super) Arc<Life>);
 struct FaultyConnection(Arc<Wire>);
-struct FaultyChannel(Arc<dyn RawChannel>, Arc<Wire>);
+/// The lock keeps its publishes in order.
+struct FaultyChannel(Arc<dyn RawChannel>, Arc<Wire>, tokio::sync::Mutex<()>);
 
 impl Network {
     /// It injects at most this many faults.
@@ -159,16 +160,27 @@ impl Wire {
     }
 
     async fn call<T>(&self, chance: f64, call: Reply<'_, T>) -> Result<T, Error> {
+        self.call_in_line(chance, &Default::default(), call).await
+    }
+
+    /// The calls of one `line` reach the broker in order, and after a silence none does.
+    async fn call_in_line<T>(
+        &self,
+        chance: f64,
+        line: &tokio::sync::Mutex<()>,
+        call: Reply<'_, T>,
+    ) -> Result<T, Error> {
         self.life.network.calls.fetch_add(1, Ordering::Relaxed);
         let answered = async {
-            if chance == AT_A_MESSAGE {
-                sleep(self.life.network.up_to(3)).await;
-            }
+            let arrival = (chance == AT_A_MESSAGE).then(|| sleep(self.life.network.up_to(3)));
+            let mut in_line = Some(line.lock().await);
+            OptionFuture::from(arrival).await;
             while let Some(until) = self.blocked_until() {
                 sleep_until(until).await;
             }
             if !self.maybe_fail(chance).await {
                 let answer = call.await;
+                in_line.take();
                 if !self.maybe_fail(chance).await && self.raw.is_open() {
                     return answer;
                 }
@@ -250,7 +262,7 @@ impl RawConnection for FaultyConnection {
     fn channel(&self) -> Reply<'_, Arc<dyn RawChannel>> {
         Box::pin(async {
             let raw = self.0.call(AT_A_REQUEST, self.0.raw.channel()).await?;
-            Ok(Arc::new(FaultyChannel(raw, self.0.clone())) as _)
+            Ok(Arc::new(FaultyChannel(raw, self.0.clone(), Default::default())) as _)
         })
     }
 
@@ -289,7 +301,10 @@ impl RawChannel for FaultyChannel {
 
     fn publish<'a>(&'a self, publish: Publish<'a>) -> Reply<'a, ()> {
         self.1.has_published.store(true, Ordering::Relaxed);
-        Box::pin(self.1.call(AT_A_MESSAGE, self.0.publish(publish)))
+        Box::pin(
+            self.1
+                .call_in_line(AT_A_MESSAGE, &self.2, self.0.publish(publish)),
+        )
     }
 
     fn settle(&self, tag: u64, settlement: Settlement, multiple: bool) -> Reply<'_, ()> {
