@@ -1,10 +1,10 @@
 //! A worker carries on when a node dies under it.
 #![cfg(unix)]
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use dlx_retry::{Attempt, Consumer, Policy, Queue, Status, Worker};
+use dlx_retry::{Attempt, Consumer, Policy, Publisher, Queue, Status, Worker};
 use dlx_retry_chaos::client::Client;
 use dlx_retry_chaos::cluster::{Cluster, Timers};
 use dlx_retry_chaos::wait;
@@ -68,6 +68,30 @@ async fn consuming_and_retrying_resume_when_the_leaders_node_dies() -> Result<()
         let body = timeout(Duration::from_secs(90), handled.recv()).await?;
         assert_eq!(body.as_deref(), Some("after"), "{queue}");
     }
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RabbitMQ outside Docker: rabbitmq-server or micromamba on PATH"]
+async fn a_delayed_message_outlives_its_publisher_and_sigkill_of_every_node() -> Result<()> {
+    // Ten seconds and then one.
+    const DELAY: Duration = Duration::from_secs(11);
+    let mut cluster = Cluster::start(Timers::Short).await?;
+    let urls = Vec::from_iter(
+        cluster
+            .ports()
+            .iter()
+            .map(|port| format!("amqp://127.0.0.1:{port}")),
+    );
+    let mut handled = start_worker(Queue::new("reminders"), urls.clone()).await?;
+    let (publisher, sent) = (Publisher::connect(urls).await?, Instant::now());
+    (publisher.send_after(DELAY, "reminders", "", "order 7")).await?;
+    drop(publisher);
+    cluster.restart().await?;
+
+    let body = timeout(Duration::from_secs(90), handled.recv()).await?;
+    assert_eq!(body.as_deref(), Some("order 7"));
+    assert!(sent.elapsed() >= DELAY);
     Ok(())
 }
 

@@ -49,6 +49,8 @@ async fn on_path(wanted: &Wanted) -> Result<Install, BrokerError> {
         let env = [
             ("PATH".into(), install.path.clone()),
             ("HOME".into(), env::temp_dir().into()),
+            // From RabbitMQ 4.3 it starts an epmd, which would listen on every interface.
+            ("ERL_EPMD_ADDRESS".into(), "127.0.0.1".into()),
         ];
         let printed = ctl.only_env(&env).output().await?;
         wanted.check(printed.lines().last().unwrap_or_default().trim())?;

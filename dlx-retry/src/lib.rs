@@ -33,6 +33,7 @@
 //! | keep each key's messages in order | [`Consumer::ordered_by`] |
 //! | handle many messages in one call | [`Batch`] |
 //! | park at once, choose a delay, postpone or discard | [`Failure`] |
+//! | publish, now or after a delay | [`Publisher`] |
 //! | bind, limit or adopt a queue | [`Queue`] |
 //! | add layers, hooks or an outage pause | [`Consumer`] |
 //! | connect, fail over, check health and shut down | [`Worker`], [`Address`] |

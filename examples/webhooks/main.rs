@@ -1,5 +1,7 @@
-//! A webhook sender, with a health check and Prometheus metrics. `alerts.yml` has its alert rules.
+//! A webhook sender, with an HTTP API, a health check and Prometheus metrics. `alerts.yml` has its
+//! alert rules.
 
+mod api;
 mod customer;
 mod sender;
 
@@ -39,13 +41,20 @@ async fn main() -> anyhow::Result<()> {
         .classify(|_: &reqwest::Error| Some(Failure::retry("no answer").kind("network")));
     let worker = Worker::new(&stage.url).name("webhooks").consume(consumer);
     let admin = serve(admin_routes(worker.health(), metrics)).await?;
+    let api = serve(api::routes(&worker.publisher())).await?;
     let customer = serve(customer::routes()).await?;
 
     let script = async {
-        for path in ["fine", "busy", "flaky", "picky"] {
+        let at_once = ["fine", "busy", "flaky", "picky"].map(|path| (path, "webhooks"));
+        for (path, endpoint) in at_once.into_iter().chain([("fine", "webhooks/after/2")]) {
             let webhook =
                 json!({ "url": format!("http://{customer}/{path}"), "event": { "order": 7 } });
-            stage.publish(QUEUE, webhook.to_string()).await?;
+            let request = client.post(format!("http://{api}/{endpoint}"));
+            request
+                .body(webhook.to_string())
+                .send()
+                .await?
+                .error_for_status()?;
         }
         let get = async |path| {
             client
@@ -56,7 +65,7 @@ async fn main() -> anyhow::Result<()> {
                 .text()
                 .await
         };
-        let delivered = format!("dlx_retry_handled_total{{queue=\"{QUEUE}\"}} 3");
+        let delivered = format!("dlx_retry_handled_total{{queue=\"{QUEUE}\"}} 4");
         while !get("metrics").await?.contains(&delivered) {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }

@@ -27,4 +27,6 @@ mod manual {
     struct Order;
     #[doc = include_str!("../../docs/batches.md")]
     struct Batches;
+    #[doc = include_str!("../../docs/publishing.md")]
+    struct Publishing;
 }

@@ -52,6 +52,14 @@ fn each_script_passes_with_its_proper_outcome() {
 }
 
 #[test]
+fn a_message_that_ran_before_its_delay_was_over_fails_the_run() {
+    let mut ledger = after(Script::SucceedAfter(0), [1]).succeeded();
+    ledger.record(Entry::Early { number: 0 });
+    let report = ledger.judged();
+    assert_eq!((report.early, report.passed()), (1, false));
+}
+
+#[test]
 fn a_message_with_no_outcome_is_lost() {
     for ledger in [
         after(Script::SucceedAfter(0), []),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use dlx_retry::lapin::BasicProperties;
-use dlx_retry::{Failure, ParkingLot, Route, Router, Worker};
+use dlx_retry::{Failure, ParkingLot, Publisher, Route, Router, Worker};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::site::{Ran, Site, id, table, text, until};
@@ -288,6 +288,38 @@ async fn status_over_amqp_says_what_it_cannot_see() {
     assert_eq!(status.row("holding queue")[0], site.name("Q.retry.1.50ms"));
     assert_eq!(status.row("parking lot")[3], "2");
     site.dlx("status").await.exits(2).says("--management");
+}
+
+#[tokio::test]
+async fn status_finds_a_delayed_message_with_no_option() {
+    let site = Site::new().await;
+    let publisher = Publisher::connect(&site.url).await.unwrap();
+    let sent = publisher.send_after(Duration::from_secs(600), &site.queue, "", "order 7");
+    sent.await.unwrap();
+    let status = site.dlx("status Q").await.exits(0);
+    assert_eq!(status.row("wait.9m20s")[3], "1");
+}
+
+#[tokio::test]
+async fn show_decodes_a_body_as_a_handler_would_and_the_stored_one_stays() {
+    // zlib's format, of `"é"` in ISO-8859-1.
+    const STORED: &[u8] = b"\x78\x9c\x53\x7a\xa9\x04\x00\x02\x5d\x01\x2e";
+    let site = Site::new().await;
+    let properties = BasicProperties::default()
+        .with_content_type("application/json; charset=ISO-8859-1".into())
+        .with_content_encoding("deflate".into())
+        .with_headers(table([("dlx-retry-id", text(&id(7)))]));
+    site.publish("Q.move", "Q.parked", properties, STORED).await;
+    let show = async |options| {
+        site.dlx(&format!("show Q {} {options}", id(7)))
+            .await
+            .exits(0)
+    };
+    show("")
+        .await
+        .says("Body (JSON, 4 bytes, decoded from 11)")
+        .says("\"é\"");
+    show("--hex").await.says("78 9c 53 7a a9 04 00 02 5d 01 2e");
 }
 
 #[tokio::test]

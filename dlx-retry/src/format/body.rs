@@ -43,10 +43,9 @@ impl<'a> Body<'a> {
     /// What was UTF-8 already is not checked, which leaves that to a parser.
     pub(crate) fn as_utf8(self) -> Result<Cow<'a, [u8]>, BodyError> {
         let bytes = self.decompressed()?;
-        let (charset, mark) = match self.charset() {
-            Some(declared) => Encoding::for_bom(&bytes).unwrap_or((declared, 0)),
-            None => (UTF_8, 0),
-        };
+        // UTF-32, which we don't know, can begin with the mark of UTF-16.
+        let marked = Encoding::for_bom(&bytes).filter(|_| !bytes.starts_with(b"\xff\xfe\0\0"));
+        let (charset, mark) = marked.unwrap_or((self.charset().unwrap_or(UTF_8), 0));
         if charset == UTF_8 {
             return Ok(match bytes {
                 Cow::Borrowed(bytes) => bytes[mark..].into(),

@@ -114,6 +114,26 @@ async fn an_account_that_may_not_declare_works_on_imported_definitions() {
     assert_eq!(scene.logs("other arguments").len(), 0);
 }
 
+#[tokio::test]
+async fn a_publisher_that_may_only_write_delays_messages_in_imported_holding_queues() {
+    let scene = Scene::new().await;
+    let topology = Topology::new(&scene.queue, &quick()).unwrap();
+    scene.import(topology.chosen_delays(ms(200))).await;
+    let write = format!(r"^{}\.move$", scene.queue);
+    let url = scene
+        .account(&scene.queue, PASSWORD, ["", &write, ""])
+        .await;
+    let publisher = Publisher::connect(url).await.unwrap();
+    (publisher.send_after(ms(200), &scene.queue, "", "7").await).unwrap();
+    scene.reach_depth(&scene.queue, 1).await;
+    let failure = (publisher.send_after(ms(1000), &scene.queue, "", "7").await).unwrap_err();
+    assert!(
+        failure.to_string().contains("Topology::chosen_delays"),
+        "{failure}"
+    );
+    assert!(!failure.may_have_arrived());
+}
+
 /// For a worker that declares nothing, with read permission on the work queue and these suffixes.
 async fn restricted_account(scene: &Scene, suffixes: &str) -> String {
     scene

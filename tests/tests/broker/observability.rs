@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use metrics_exporter_prometheus::PrometheusBuilder;
+use opentelemetry::trace::TraceContextExt;
 use opentelemetry::trace::{SpanKind, TracerProvider};
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData, SpanExporter};
+use tracing::Instrument;
+use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::layer::SubscriberExt;
 
 use crate::prelude::*;
@@ -152,4 +155,25 @@ async fn each_attempt_is_a_span_linked_to_the_publishers() {
         raw_header(&scene.take(&out).await, "traceparent"),
         Some(&expected)
     );
+}
+
+#[tokio::test]
+async fn a_publisher_outside_a_handler_passes_the_trace_on_through_a_delay() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let tracer = SdkTracerProvider::builder().build().tracer("test");
+    let subscriber =
+        tracing_subscriber::registry().with(tracing_opentelemetry::layer().with_tracer(tracer));
+    let _local = tracing::subscriber::set_default(subscriber);
+    let running = scene.start(calls.failing(&scene.queue, quick())).await;
+    let publisher = Publisher::connect(scene.broker.url()).await.unwrap();
+    let request = tracing::info_span!("request");
+    let sent = publisher.send_after(ms(100), &scene.queue, "", "good");
+    sent.instrument(request.clone()).await.unwrap();
+    calls.reach(1).await;
+    scene.finish(running).await;
+
+    let context = request.context().span().span_context().clone();
+    let expected = format!("00-{}-{}-01", context.trace_id(), context.span_id());
+    let headers = calls.messages()[0].properties().headers().clone();
+    assert_eq!(headers, Some(table([("traceparent", text(&expected))])));
 }

@@ -57,8 +57,33 @@ async fn amqps_works_with_a_private_ca_and_a_client_certificate_and_names_a_wron
     scene.finish(worker).await;
     assert_eq!(calls.attempts(), [1, 2, 3, 4]);
 
-    // With nothing but the URL, the system's certificates decide whether the broker is trusted.
     let folder = tempfile::tempdir().unwrap();
+    let file = |name: &str, text: String| {
+        let path = folder.path().join(name);
+        std::fs::write(&path, text).unwrap();
+        path.display().to_string().replace(' ', "%20")
+    };
+    let (certificate, key) = issue(&ours, "publisher");
+    let (ca, certificate, key) = (
+        file("our ca.pem", ours.pem()),
+        file("tls.crt", certificate),
+        file("tls.key", key),
+    );
+    let with_files = format!("{url}?cacertfile={ca}&certfile={certificate}&keyfile={key}");
+    let publisher = Publisher::connect(&with_files).await.unwrap();
+    publisher.send("", &scene.queue, "over TLS").await.unwrap();
+    assert_eq!(scene.take(&scene.queue).await.data, b"over TLS");
+    let error = Publisher::connect(format!("{with_files}.gone"))
+        .await
+        .unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .contains("tls.key.gone', the address's `keyfile`"),
+        "{error}"
+    );
+
+    // With nothing but the URL, the system's certificates decide whether the broker is trusted.
     for (system, failure) in [(&ours, "alert"), (&stranger, "UnknownIssuer")] {
         let store = folder.path().join("store.pem");
         std::fs::write(&store, system.pem()).unwrap();

@@ -1,9 +1,9 @@
 //! Delays of minutes to a month, which no broker test could wait for.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::hosts::Host;
 use super::network::{Faulty, Life, Network};
@@ -14,14 +14,15 @@ use crate::model::{Policy, Queue};
 use crate::service::{ConnectOptions, Consumer, HealthSender};
 use crate::support::lock;
 use crate::transport::memory::MemoryBroker;
-use crate::transport::{Lifetime, Link, Request, Version};
+use crate::transport::{Lifetime, Link, Request, Transport, Version};
 
 const DAY: Duration = Duration::from_secs(86_400);
 
 /// A call of the handler: its routing key, its attempt and its time.
-type Call = (String, u32, Instant);
+type Call = (String, u32, SystemTime);
 
 /// Sends a message with each delay, which its handler then asks for twice more. Checks all three.
+/// For a lone message, the broker's clock skips each wait.
 fn check(host: Host, is_adopted: bool, is_ordered: bool, delays: &[Duration]) {
     on_a_paused_clock(0, async {
         let network = Network::new(MemoryBroker::new(Version([4, 2, 5])), 0, 0);
@@ -38,8 +39,8 @@ fn check(host: Host, is_adopted: bool, is_ordered: bool, delays: &[Duration]) {
             } else {
                 Queue::new("q")
             };
-            let calls = calls.clone();
-            let handler = move |message: Message| std::future::ready(handle(&message, &calls));
+            let (calls, broker) = (calls.clone(), network.broker.clone());
+            let handler = move |message| std::future::ready(handle(&message, &calls, broker.now()));
             let consumer = Consumer::new(queue, Policy::default(), handler);
             vec![match is_ordered {
                 true => consumer.ordered_by(|it| it.body().clone()).erased(),
@@ -53,15 +54,18 @@ fn check(host: Host, is_adopted: bool, is_ordered: bool, delays: &[Duration]) {
             let mut sent = Vec::new();
             for delay in delays {
                 let key = delay.as_millis().to_string();
-                sent.push(Instant::now());
+                sent.push(network.broker.now());
                 (publisher.send_after(*delay, "q", &key, key.clone()).await).unwrap();
             }
-            sleep(delays.iter().max().unwrap().mul_f64(3.1) + ms(3000)).await;
+            while network.broker.totals(&[]) != (0, 0) {
+                sleep(ms(1000)).await;
+            }
             sent
         };
         let sent = tokio::select! {
             biased;
-            never = network.broker.expire_on_time() => never,
+            never = network.broker.expire_on_time(), if delays.len() > 1 => never,
+            never = network.broker.expire_at_once(), if delays.len() == 1 => never,
             never = host.keep_running(&network, consumers) => never,
             sent = send_all => sent,
         };
@@ -70,7 +74,9 @@ fn check(host: Host, is_adopted: bool, is_ordered: bool, delays: &[Duration]) {
             let calls = Vec::from_iter(calls.iter().filter(|call| call.0 == key));
             assert_eq!(Vec::from_iter(calls.iter().map(|call| call.1)), [1, 1, 2]);
             for (.., at) in calls {
-                let waited = *at - std::mem::replace(&mut since, *at);
+                let waited = at
+                    .duration_since(std::mem::replace(&mut since, *at))
+                    .unwrap();
                 let latest = *delay + ms(1000).max(*delay / 100);
                 let shape = (host, is_adopted, is_ordered);
                 assert!(
@@ -79,13 +85,12 @@ fn check(host: Host, is_adopted: bool, is_ordered: bool, delays: &[Duration]) {
                 );
             }
         }
-        assert_eq!(network.broker.totals(&[]), (0, 0));
     });
 }
 
-fn handle(message: &Message, calls: &Mutex<Vec<Call>>) -> Result<(), Failure> {
+fn handle(message: &Message, calls: &Mutex<Vec<Call>>, now: SystemTime) -> Result<(), Failure> {
     let (key, mut calls) = (message.routing_key(), lock(calls));
-    calls.push((key.into(), message.attempt().number(), Instant::now()));
+    calls.push((key.into(), message.attempt().number(), now));
     let delay = ms(key.parse().unwrap());
     match calls.iter().filter(|call| call.0 == key).count() {
         1 => Err(Failure::postpone(delay, "not yet")),
@@ -113,6 +118,17 @@ fn a_delay_is_never_early_and_at_most_a_second_or_a_hundredth_late() {
 }
 
 #[test]
-fn so_is_a_delay_of_hours() {
-    check(Host::OneWorker, false, false, &[DAY / 24, DAY / 7]);
+fn so_is_a_delay_of_up_to_thirty_days() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let random = (0..40).map(|_| (DAY * 30).mul_f64(rng.f64().powi(4)));
+    for delay in [DAY, DAY * 30].into_iter().chain(random) {
+        for is_adopted in [false, true] {
+            check(
+                Host::OneWorker,
+                is_adopted,
+                false,
+                &[ms(delay.as_millis() as u64)],
+            );
+        }
+    }
 }
