@@ -311,7 +311,7 @@ async fn show_decodes_a_body_as_a_handler_would_and_the_stored_one_stays() {
         .with_headers(table([("dlx-retry-id", text(&id(7)))]));
     site.publish("Q.move", "Q.parked", properties, STORED).await;
     let show = async |options| {
-        site.dlx(&format!("show Q {} {options}", id(7)))
+        site.dlx(&format!("show Q {}{options}", id(7)))
             .await
             .exits(0)
     };
@@ -319,7 +319,9 @@ async fn show_decodes_a_body_as_a_handler_would_and_the_stored_one_stays() {
         .await
         .says("Body (JSON, 4 bytes, decoded from 11)")
         .says("\"é\"");
-    show("--hex").await.says("78 9c 53 7a a9 04 00 02 5d 01 2e");
+    show(" --hex")
+        .await
+        .says("78 9c 53 7a a9 04 00 02 5d 01 2e");
 }
 
 #[tokio::test]

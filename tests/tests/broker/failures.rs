@@ -40,7 +40,7 @@ async fn a_chosen_delay_is_whole_uses_a_retry_and_waits_behind_no_other(host: Ho
     });
     let _worker = scene.start_in(host, consumer).await;
     scene.publish("3600000").await;
-    scene.reach_depth(&scene.name("wait.1h5m"), 1).await;
+    scene.reach_depth(&scene.name("wait.55m"), 1).await;
     scene.publish("1100").await;
 
     assert_eq!(note(&scene.parked().await, "attempts"), "3");
@@ -61,7 +61,10 @@ async fn a_chosen_delay_is_whole_uses_a_retry_and_waits_behind_no_other(host: Ho
 async fn a_thousand_chosen_or_jittered_delays_need_few_queues(host: Host) {
     for (jitter, expected) in [
         (0.25, "retry.1.1h wait.1h11m40s wait.1h5m"),
-        (0.0, "retry.1.1h wait.1h18m20s wait.1h33m20s wait.1h5m"),
+        (
+            0.0,
+            "retry.1.1h wait.1h18m20s wait.1h33m20s wait.1h5m wait.55m",
+        ),
     ] {
         let (scene, calls) = (Scene::new().await, Calls::default());
         let consumer = calls.consumer(

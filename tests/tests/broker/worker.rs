@@ -138,7 +138,10 @@ async fn collect(
     attempt: Attempt,
     State(sum): State<Arc<AtomicUsize>>,
 ) -> Result<(), Failure> {
-    assert_eq!((&raw[..], attempt.number()), (text.as_bytes(), 1));
+    // Only the bytes keep a byte order mark.
+    let sent = if number == 2 { "\u{feff} 2\r\n" } else { "40" };
+    assert_eq!((&raw[..], attempt.number()), (sent.as_bytes(), 1));
+    assert_eq!(text, sent.trim_start_matches('\u{feff}'));
     sum.fetch_add(number as usize, SeqCst);
     Ok(())
 }
