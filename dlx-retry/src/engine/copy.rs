@@ -88,7 +88,7 @@ pub(crate) fn copy_for(
                 },
             },
             (_, Destination::ActiveWorker) => Purpose::Suspect,
-            (_, Destination::Holding(_)) => Purpose::Waiting(plan.rest),
+            (_, Destination::Holding(_)) => plan.rest.map_or(Purpose::Plain, Purpose::Waiting),
             _ => Purpose::Plain,
         },
     };

@@ -187,7 +187,7 @@ impl Step<'_> {
             (_, Destination::Holding(_)) if self.message.history.remaining.is_some() => {
                 Outcome::Requeued
             }
-            (_, Destination::Holding(via)) => self.outcome_of_waiting(plan, via.delay + plan.rest),
+            (_, Destination::Holding(via)) => self.outcome_of_waiting(plan, plan.delay_by(via)),
             (
                 _,
                 Destination::Ordered {

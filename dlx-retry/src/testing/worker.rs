@@ -26,7 +26,7 @@ const WHOLE_SCHEDULE: Duration = Duration::from_secs(1);
 const DEADLINE: Duration = Duration::from_secs(60);
 
 /// Runs a consumer with every delay divided by one factor, so that its whole schedule takes about
-/// a second. Timeouts stay as they are. Dropping it stops the worker.
+/// a second. Timeouts and `send_after` stay as they are. Dropping it stops the worker.
 ///
 /// Use it on a throwaway broker only: it puts its shortened schedule in force for the queue.
 ///

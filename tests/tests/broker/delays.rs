@@ -124,6 +124,47 @@ async fn a_chosen_delay_is_one_outcome_and_one_call_however_many_waits_it_takes(
     assert_eq!(*outcomes.lock().unwrap(), expected);
 }
 
+/// On RabbitMQ 4, a message expires only once it is first in its queue, by priority.
+#[tokio::test]
+async fn a_later_message_with_a_higher_priority_holds_up_no_other() {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let running = scene.start(calls.failing(&scene.queue, quick())).await;
+    let publisher = connect(&scene).await;
+    let send = async |body: &'static str, priority| {
+        let mut message = Outgoing::from(body);
+        message.properties = message.properties.with_priority(priority);
+        (publisher
+            .send_after(ms(1500), &scene.queue, "", message)
+            .await)
+            .unwrap();
+    };
+    send("good, and first", 1).await;
+    send("good, and urgent", 9).await;
+    calls.reach(2).await;
+    scene.finish(running).await;
+    assert_eq!(calls.bodies(), ["good, and first", "good, and urgent"]);
+    let priorities = calls
+        .messages()
+        .into_iter()
+        .map(|it| *it.properties().priority());
+    assert_eq!(Vec::from_iter(priorities), [Some(1), Some(9)]);
+}
+
+#[tokio::test]
+async fn the_broker_checks_the_user_id_of_a_delayed_message() {
+    let scene = Scene::new().await;
+    scene
+        .start(Calls::default().failing(&scene.queue, quick()))
+        .await
+        .stop()
+        .await;
+    let mut message = Outgoing::from("7");
+    message.properties = message.properties.with_user_id("someone else".into());
+    let publisher = connect(&scene).await;
+    let failure = (publisher.send_after(DELAY, &scene.queue, "", message).await).unwrap_err();
+    assert!(failure.to_string().contains("user_id"), "{failure}");
+}
+
 #[tokio::test]
 async fn a_publishers_own_remaining_header_delays_nothing() {
     let (scene, calls) = (Scene::new().await, Calls::default());

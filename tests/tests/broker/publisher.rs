@@ -165,18 +165,19 @@ async fn while_the_broker_is_silent_calls_past_the_limit_are_refused_unsent() {
             .filter(|it| it.as_ref().unwrap_err().may_have_arrived()))
         .count();
     }
-    assert_eq!(written, 64);
-    let failure = publisher.send("", &out, "more").await.unwrap_err();
+    // With its properties, each is a little over a MiB.
+    assert_eq!(written, 63);
+    let failure = publisher.send("", &out, body.clone()).await.unwrap_err();
     assert!(
         failure.to_string().contains("64 MiB") && !failure.may_have_arrived(),
         "{failure}"
     );
 
     proxy.resume();
-    scene.reach_depth(&out, 65).await;
+    scene.reach_depth(&out, 64).await;
     let has_room = || async { publisher.send("", &out, "last").await.ok() };
     until("room", has_room).await;
-    assert_eq!(scene.depth(&out).await, 66);
+    assert_eq!(scene.depth(&out).await, 65);
 }
 
 #[tokio::test]

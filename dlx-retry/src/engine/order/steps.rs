@@ -238,7 +238,7 @@ impl Step<'_> {
         let ticket @ Ticket { key, place, .. } = self.it().ticket;
         let delay = match plan.to {
             Destination::ParkingLot(_) => return plan,
-            Destination::Holding(holding) => Some(holding.delay + plan.rest),
+            Destination::Holding(holding) => Some(plan.delay_by(holding)),
             _ => None,
         };
         self.order().change(key, |line| {

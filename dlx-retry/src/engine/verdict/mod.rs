@@ -39,11 +39,18 @@ impl Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Move {
     pub(crate) to: Destination,
-    /// What is left of its delay after that holding queue's.
-    pub(crate) rest: Duration,
+    /// For a chosen delay: what is left of it after that holding queue's.
+    pub(crate) rest: Option<Duration>,
     pub(crate) failures: u32,
     pub(crate) interruptions: u32,
     pub(crate) if_stuck: IfStuck,
+}
+
+impl Move {
+    /// The whole delay, if it begins in this holding queue.
+    pub(crate) fn delay_by(self, holding: Holding) -> Duration {
+        holding.delay + self.rest.unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -277,6 +284,7 @@ impl DeliveryFacts<'_> {
         let nack =
             nack.filter(|step| disposition == Disposition::Retry || step.delay >= wait.total());
         Verdict::Move(Move {
+            rest: (disposition != Disposition::Retry).then_some(wait.rest),
             failures,
             if_stuck: nack.map_or(IfStuck::Wait, IfStuck::Nack),
             ..self.hold(wait)
@@ -346,7 +354,7 @@ impl DeliveryFacts<'_> {
     pub(crate) fn unchanged(&self, to: Destination, if_stuck: IfStuck) -> Move {
         Move {
             to,
-            rest: Duration::ZERO,
+            rest: None,
             failures: self.history.failures,
             interruptions: 0,
             if_stuck,
@@ -355,7 +363,7 @@ impl DeliveryFacts<'_> {
 
     fn hold(&self, wait: Wait) -> Move {
         Move {
-            rest: wait.rest,
+            rest: Some(wait.rest),
             ..self.unchanged(Destination::Holding(wait.holding), IfStuck::Wait)
         }
     }

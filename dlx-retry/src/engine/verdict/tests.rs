@@ -192,7 +192,7 @@ proptest! {
                     prop_assert!(plan.if_stuck == IfStuck::Wait || (ladder && !is_suspect && !needs_rewrite));
                     return Ok(());
                 };
-                (if let IfStuck::Nack(step) = plan.if_stuck { Some(step.delay) } else { None }, Some(holding.delay + plan.rest))
+                (if let IfStuck::Nack(step) = plan.if_stuck { Some(step.delay) } else { None }, Some(plan.delay_by(holding)))
             }
         };
         prop_assert!(nack.is_none() || (ladder && !is_suspect && !needs_rewrite));

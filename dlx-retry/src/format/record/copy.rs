@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString, is_sendable_short_string};
 
-use super::original::{EXPIRATION, TEXT_PROPERTIES, USER_ID, numeric_properties};
+use super::original::{EXPIRATION, PRIORITY, TEXT_PROPERTIES, USER_ID, numeric_properties};
 use crate::format::headers::{self, from_text, from_time};
 use crate::model::Cause;
 use crate::support::text::{cut, printable};
@@ -32,7 +32,7 @@ pub(crate) struct Stamp<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Purpose<'a> {
     Plain,
-    /// For a holding queue, after which this much of its delay is left.
+    /// For the holding queue of a chosen delay, after which this much of that is left.
     Waiting(Duration),
     Ordered {
         place: u64,
@@ -67,7 +67,13 @@ type Headers = BTreeMap<ShortString, AMQPValue>;
 /// Builds a copy that routes nowhere else, never expires, belongs to no user, and fits one frame.
 pub(crate) fn copy(original: &BasicProperties, stamp: Stamp<'_>, frame_max: usize) -> Copy {
     let mut ours = stamp.headers();
-    let mut properties = numeric_properties(original);
+    let mut priority = *original.priority();
+    // Only the first message of a queue can expire, so one that overtook would make the others late.
+    if let Some(priority) = priority.take_if(|_| matches!(stamp.purpose, Purpose::Waiting(_))) {
+        let name = format!("{}{PRIORITY}", headers::ORIGINAL);
+        ours.insert(name.into(), i64::from(priority).into());
+    }
+    let mut properties = numeric_properties(original, priority);
     for property in &TEXT_PROPERTIES {
         let Some(value) = (property.get)(original) else {
             continue;

@@ -17,6 +17,7 @@ pub(super) struct TextProperty {
 }
 
 pub(super) const USER_ID: &str = "user-id";
+pub(super) const PRIORITY: &str = "priority";
 pub(super) const EXPIRATION: &str = "expiration";
 
 pub(super) const TEXT_PROPERTIES: [TextProperty; 10] = {
@@ -75,14 +76,15 @@ pub(super) const TEXT_PROPERTIES: [TextProperty; 10] = {
     ]
 };
 
-/// The properties that aren't text or headers. lapin cannot unset a property, so we rebuild.
-pub(super) fn numeric_properties(from: &BasicProperties) -> BasicProperties {
+/// The properties that aren't text or headers, with this priority. lapin cannot unset a property,
+/// so we rebuild.
+pub(super) fn numeric_properties(from: &BasicProperties, priority: Option<u8>) -> BasicProperties {
     let mut properties = BasicProperties::default();
     if let Some(mode) = from.delivery_mode() {
         properties = properties.with_delivery_mode(*mode);
     }
-    if let Some(priority) = from.priority() {
-        properties = properties.with_priority(*priority);
+    if let Some(priority) = priority {
+        properties = properties.with_priority(priority);
     }
     if let Some(timestamp) = from.timestamp() {
         properties = properties.with_timestamp(*timestamp);
@@ -138,7 +140,9 @@ pub(crate) fn original_properties(
         stashed.entry(EXPIRATION).or_insert(expiration);
     }
 
-    let mut properties = numeric_properties(delivered);
+    let stashed_priority = || headers::as_integer(stashed.get(PRIORITY)?)?.try_into().ok();
+    let mut properties =
+        numeric_properties(delivered, delivered.priority().or_else(stashed_priority));
     for property in &TEXT_PROPERTIES {
         let restored = || stashed.get(property.name).copied().and_then(short_text);
         if let Some(value) = (property.get)(delivered).clone().or_else(restored) {

@@ -9,6 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::delayed::HoldingQueues;
 use super::in_flight::{InFlight, Place, finishing_if_dropped};
 use crate::engine::unconfirmed;
+use crate::format::record::copy::frame_size;
 use crate::handler::{Addressee, Outgoing, Sending};
 use crate::model::{Error, ErrorKind, Refusal};
 use crate::service::health::{Health, Status};
@@ -84,7 +85,9 @@ impl Courier {
     ) -> Result<(), Error> {
         // A handler has no timeout here, and a refusal would cost its message a retry.
         let may_refuse = sending.timeout.is_some();
-        let place = (self.in_flight).enter(sending.message.body.len(), may_refuse);
+        let Outgoing { body, properties } = &sending.message;
+        let size = body.len() + frame_size(properties).unwrap_or(0);
+        let place = self.in_flight.enter(size, may_refuse);
         let (place, mut failures) = (Arc::new(place.await?), 0);
         loop {
             let awaits_worker = self.worker_is_starting();

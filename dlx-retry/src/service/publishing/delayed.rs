@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use lapin::BasicProperties;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -99,6 +100,9 @@ impl HoldingQueues {
                 "the headers are over {room} bytes, or hold a NUL or a short string where AMQP allows none"
             )));
         }
+        // Handlers trust a `user_id`, so the broker has to see it and check it.
+        let user_id = sending.message.properties.user_id().clone();
+        let properties = (user_id.into_iter()).fold(copy.properties, BasicProperties::with_user_id);
         let names = &known.topology.names;
         let holding_queue = names.holding(wait.holding, known.returns_to());
         self.leases.keep(queue, &holding_queue, wait.holding.delay);
@@ -109,7 +113,7 @@ impl HoldingQueues {
             routing_key: holding_queue,
             message: Outgoing {
                 body: sending.message.body.clone(),
-                properties: copy.properties,
+                properties,
             },
             mandatory: true,
         })

@@ -27,6 +27,7 @@ struct Lease {
     work_queue: String,
     needed_until: Instant,
     renewed: Option<Instant>,
+    failures: u32,
     is_forbidden: bool,
 }
 
@@ -52,6 +53,7 @@ impl Leases {
             work_queue: work_queue.into(),
             needed_until,
             renewed: None,
+            failures: 0,
             is_forbidden: false,
         };
         leases.insert(holding_queue.into(), lease);
@@ -85,14 +87,24 @@ impl Leases {
             return Ok(());
         }
         let client = format!("{} (lease)", self.options.client_name);
-        let mut visitor = (self.options.transport.visitor(&client, connection.peer())).await?;
+        let mut visitor = (self.options.transport.visitor(&client, connection.peer())).await;
         for name in names {
-            let visited = visitor.visit(&name).await;
+            let visited = match &mut visitor {
+                Ok(visitor) => visitor.visit(&name).await,
+                Err(error) => Err(error.clone()),
+            };
             let mut leases = lock(&self.leases);
             match (visited, leases.get_mut(&name)) {
-                (Ok(()), Some(lease)) => lease.renewed = Some(Instant::now()),
-                (Err(error), Some(lease)) if error.kind() == ErrorKind::Permission => {
-                    lease.is_forbidden = true;
+                (Ok(()), Some(lease)) => {
+                    (lease.renewed, lease.failures) = (Some(Instant::now()), 0)
+                }
+                (Err(error), Some(lease)) if error.kind() != ErrorKind::NotFound => {
+                    lease.is_forbidden = error.kind() == ErrorKind::Permission;
+                    // One failure is no news: the connection may have been lost just then.
+                    lease.failures = lease.failures.saturating_add(1);
+                    if !lease.is_forbidden && lease.failures != 2 {
+                        continue;
+                    }
                     warn!(
                         queue = lease.work_queue,
                         error = error.context(name).message(),
@@ -102,7 +114,7 @@ impl Leases {
                 _ => {}
             }
         }
-        visitor.close().await;
+        visitor?.close().await;
         Ok(())
     }
 }
