@@ -115,6 +115,8 @@ fn a_body_that_is_not_what_it_says_is_parked_with_its_label_named() {
         (json.to_vec(), "", "gzip", "content encoding 'gzip'"),
         (cut(gzip(json)), "", "gzip", "'gzip'"),
         (cut(zlib(json)), "", "deflate", "'deflate'"),
+        (zlib(json).repeat(2), "", "deflate", "after the end"),
+        ([&gzip(json), &json[..]].concat(), "", "gzip", "'gzip'"),
         (gzip(json), "application/json", "br", "'br'"),
         (
             b"\0\xd8x".into(),

@@ -5,7 +5,7 @@ use std::fmt;
 use std::io::Read;
 
 use encoding_rs::{Encoding, UTF_8};
-use flate2::read::{MultiGzDecoder, ZlibDecoder};
+use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 use lapin::BasicProperties;
 use lapin::types::ShortString;
 
@@ -89,15 +89,19 @@ impl<'a> Body<'a> {
         let by_kombu = (by_kombu == Some("application/x-gzip")).then_some(Compression::Zlib);
         let (mut bytes, mut room) = (Cow::Borrowed(self.0), MAX_MIB << 20);
         for compression in declared.chain(by_kombu).rev() {
+            let mut unread = &*bytes;
             let reader: &mut dyn Read = match compression {
-                Compression::Gzip => &mut MultiGzDecoder::new(&*bytes),
-                Compression::Zlib => &mut ZlibDecoder::new(&*bytes),
+                Compression::Gzip => &mut MultiGzDecoder::new(&mut unread),
+                Compression::Zlib => &mut ZlibDecoder::new(&mut unread),
             };
             let mut plain = Vec::new();
             let read = reader.take(room as u64 + 1).read_to_end(&mut plain);
             let length = read.map_err(|error| self.error(error))?;
             let too_large = || self.error(format!("it decompresses to more than {MAX_MIB} MiB"));
             room = room.checked_sub(length).ok_or_else(too_large)?;
+            if !unread.is_empty() {
+                return Err(self.error("it goes on after the end of the compressed data"));
+            }
             bytes = plain.into();
         }
         Ok(bytes)
