@@ -104,6 +104,11 @@ impl Error {
         self
     }
 
+    pub(crate) fn with_source_of(mut self, other: Self) -> Self {
+        self.0.source = other.0.source;
+        self
+    }
+
     /// For a caller that knows better what the reply means.
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;

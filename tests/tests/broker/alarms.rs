@@ -1,6 +1,7 @@
 //! Memory and disk alarms, which block every connection that publishes.
 
 use dlx_retry_tests::calls::fail_unless_good;
+use futures_util::future::join_all;
 use tower::{Service, ServiceExt};
 
 use crate::prelude::*;
@@ -114,4 +115,22 @@ async fn a_drain_ends_though_an_alarm_blocks_the_users_own_connection() {
     until("the connection to be blocked", blocked).await;
     within("the drain", service.drain_within(ms(0))).await;
     assert_eq!(call.await, Ok(Outcome::Abandoned));
+}
+
+#[tokio::test]
+async fn a_publishers_failures_name_the_alarm_whether_they_were_sent_or_refused() {
+    let scene = Scene::on(Broker::start().await.unwrap()).await;
+    let out = scene.listener("out", "", "").await;
+    let publisher = Publisher::connect(scene.broker.url()).await.unwrap();
+    let publisher = publisher.timeout(Duration::from_secs(8));
+    publisher.send("", &out, "first").await.unwrap();
+    scene.broker.ctl(&ALARMS[1].0).await.unwrap();
+    let body = Bytes::from(vec![0; 1 << 20]);
+    let calls = join_all((0..70).map(|_| publisher.send("", &out, body.clone()))).await;
+    let failures = Vec::from_iter(calls.into_iter().filter_map(Result::err));
+    assert!(failures.iter().any(|it| it.to_string().contains("64 MiB")));
+    for failure in failures {
+        let kind = failure.broker_error().map(Error::kind);
+        assert_eq!(kind, Some(ErrorKind::Blocked), "{failure}");
+    }
 }

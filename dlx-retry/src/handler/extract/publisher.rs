@@ -46,8 +46,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 ///
 /// match publisher.timeout(Duration::from_secs(2)).send("events", "order.paid", "order 7").await {
 ///     Ok(()) => println!("it is in a queue"),
-///     Err(failure) if failure.is_no_route() => println!("no queue is bound for it"),
 ///     Err(failure) if failure.may_have_arrived() => println!("sending it again may double it"),
+///     Err(failure) if failure.is_no_route() => println!("no queue is bound for it"),
 ///     Err(failure) => println!("it was not sent: {failure}"),
 /// }
 /// # Ok(()) }

@@ -87,8 +87,12 @@ impl Courier {
         let may_refuse = sending.timeout.is_some();
         let Outgoing { body, properties } = &sending.message;
         let size = body.len() + frame_size(properties).unwrap_or(0);
-        let place = self.in_flight.enter(size, may_refuse);
-        let (place, mut failures) = (Arc::new(place.await?), 0);
+        let place = self.in_flight.enter(size, may_refuse).await;
+        let place = place.map_err(|full| match self.link.is_blocked() {
+            true => full.with_kind(ErrorKind::Blocked),
+            false => full,
+        });
+        let (place, mut failures) = (Arc::new(place?), 0);
         loop {
             let awaits_worker = self.worker_is_starting();
             let may_mend = |error: &Error| {

@@ -66,7 +66,7 @@ impl Rabbit {
         }
         let causes: Vec<_> = errors.iter().map(Error::message).collect();
         let all = Error::new(ErrorKind::Unreachable, causes.join("; "));
-        Err(errors.pop().into_iter().fold(all, Error::with_source))
+        Err(errors.pop().into_iter().fold(all, Error::with_source_of))
     }
 }
 
