@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crate::model::Counts;
 
 /// The most that are sent between two looks at the work queue.
-const BATCH: usize = 64;
+pub(crate) const BATCH: usize = 64;
 /// Behind a backlog that never clears, one is run for this many deliveries, so that retries do end.
 const DELIVERIES_PER_RUN: usize = 16;
 /// A copy that is still in the work queue by now has found every consumer full.

@@ -98,7 +98,7 @@ impl DeadLetter {
         if let Some(outage) = driver.settings.outage {
             driver.spawn(pause_in_outages(driver.clone(), outage, health.clone()));
         }
-        if feeder == Feeder::UsersLoop {
+        if feeder == Feeder::UsersLoop && driver.ordering.is_none() {
             driver.spawn(return_from_aside_queue(driver.clone()));
         }
         Self::sharing(Arc::new(Shared {

@@ -13,7 +13,6 @@ use super::log_once::LogOnce;
 use super::ordering::ChainLink;
 use super::task::Task;
 use crate::engine::{Action, Author, Destination, Event, Fault, Move, PATIENCE, Source, copy_for};
-use crate::format::topology::ReturnsTo;
 use crate::handler::describe;
 use crate::model::{Cause, Error, ErrorKind, Reason};
 use crate::support::text::printable;
@@ -155,12 +154,7 @@ impl Task {
             sent
         };
         if let Destination::Holding(holding) = to {
-            // A delayed message can join its key's line only by way of the work queue.
-            let is_delayed = message.received().history.remaining.is_some();
-            let returns_to = match is_delayed && self.driver.ordering.is_some() {
-                true => ReturnsTo::WorkQueue,
-                false => queue.returns_to(),
-            };
+            let returns_to = queue.returns_to();
             queue.provide(holding, returns_to).await?;
             let key = names.holding(holding, returns_to);
             return send(&refusals.moves, &names.moves, &key).await;

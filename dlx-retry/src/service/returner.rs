@@ -14,8 +14,7 @@ use super::calls::Calls;
 use super::driver::Driver;
 use super::fetcher::{Fetcher, run_all};
 use super::side_queues::Polling;
-use super::task::Task;
-use crate::engine::room::{LoopLoad, Next, Room};
+use crate::engine::room::{BATCH, LoopLoad, Next, Room};
 use crate::engine::{Destination, Job, Source};
 use crate::model::{Error, ErrorKind};
 use crate::support::now;
@@ -64,8 +63,7 @@ impl<'a> Returner<'a> {
             room: Room::default(),
             polling: Polling::new(&driver.queue, "the aside queue can be read again"),
             run: None,
-            // Taking messages out of the work queue would change their order.
-            can_take_back: driver.ordering.as_ref().map(|_| false),
+            can_take_back: None,
         }
     }
 
@@ -157,7 +155,7 @@ impl<'a> Returner<'a> {
                 1
             }
             _ => match self.send(count).await? {
-                // Suspects take no room in the work queue, so the next can follow at once.
+                // Those took no room in the work queue, so the next can follow at once.
                 (1.., 0) => return Ok(Pause::Busy(Duration::ZERO)),
                 (_, sent) => sent,
             },
@@ -169,17 +167,22 @@ impl<'a> Returner<'a> {
         Ok(Pause::Busy(Duration::ZERO))
     }
 
-    /// Gives how many there were, and how many of those went to the work queue.
+    /// Moves messages until `count` have gone to the work queue: a suspect, or one with more to wait,
+    /// goes elsewhere. Gives how many there were, and how many of those went there.
     async fn send(&mut self, count: usize) -> Result<(usize, usize), Error> {
-        let mut moves = Vec::new();
-        while moves.len() < count
+        let (mut moves, mut sent) = (Vec::new(), 0);
+        while sent < count
+            && moves.len() < BATCH
             && let Some(got) = self.aside.get().await?
         {
-            moves.push(got.into_task(Source::Returning));
+            let task = got.into_task(Source::Returning);
+            sent += usize::from(
+                task.plan()
+                    .is_some_and(|it| it.to == Destination::WorkQueue),
+            );
+            moves.push(task);
         }
-        let plans = moves.iter().filter_map(Task::plan);
-        let sent = plans.filter(|plan| plan.to == Destination::WorkQueue);
-        let counts = (moves.len(), sent.count());
+        let counts = (moves.len(), sent);
         run_all(moves).await;
         Ok(counts)
     }

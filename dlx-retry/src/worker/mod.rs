@@ -274,7 +274,8 @@ fn feed(service: DeadLetter, health: HealthSender) -> impl Future<Output = Resul
         };
         let from_aside_queue = async {
             let found = driver.queue.aside_queue_found();
-            if driver.stop.run_until_cancelled(found).await.is_some() {
+            // With `ordered_by`, the service reads it, while it has the turn.
+            if driver.ordering.is_none() && driver.stop.run_until_cancelled(found).await.is_some() {
                 let _ = tokio::join!(aside.run(), return_while_inactive);
             }
         };

@@ -177,8 +177,8 @@ async fn a_publishers_own_remaining_header_delays_nothing() {
     assert_eq!(*calls.messages()[3].properties(), properties);
 }
 
-#[tokio::test]
-async fn a_delayed_message_holds_back_no_key_and_then_waits_its_turn_in_its_own() {
+#[apply(on_both_hosts)]
+async fn a_delayed_message_holds_back_no_key_and_then_waits_its_turn_in_its_own(host: Host) {
     for adopts in [false, true] {
         let (scene, calls) = (Scene::new().await, Calls::default());
         let queue = match adopts {
@@ -186,7 +186,7 @@ async fn a_delayed_message_holds_back_no_key_and_then_waits_its_turn_in_its_own(
             false => Queue::new(&scene.queue),
         };
         let consumer = calls.failing(queue, policy("4s")).ordered_by(|_| ());
-        let running = scene.start(consumer).await;
+        let running = scene.start_in(host, consumer).await;
         let publisher = connect(&scene).await;
         (publisher.send_after(DELAY, &scene.queue, "", "good").await).unwrap();
         scene.publish("bad").await;
@@ -195,6 +195,95 @@ async fn a_delayed_message_holds_back_no_key_and_then_waits_its_turn_in_its_own(
         scene.finish(running).await;
         assert_eq!(calls.bodies(), ["bad", "bad", "good"]);
     }
+}
+
+#[apply(on_both_hosts)]
+async fn someone_elses_length_limit_drops_no_delayed_message_of_an_ordered_consumer(host: Host) {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let queue = scene.adopted("classic", [("x-max-length", 3.into())]).await;
+    let consumer = || (calls.failing(queue.clone(), quick())).ordered_by(|it| it.body().clone());
+    scene.start_in(host, consumer()).await.stop().await;
+    let publisher = connect(&scene).await;
+    let bodies = Vec::from_iter((0..40).map(|number| format!("good {number:02}")));
+    for body in &bodies {
+        (publisher
+            .send_after(DELAY, &scene.queue, "", body.clone())
+            .await)
+            .unwrap();
+    }
+    // The first wait ends while no worker runs, and the second for all of them at once.
+    scene.reach_depth(&scene.name("wait.aside"), 40).await;
+    let running = scene
+        .start_in(host, consumer().concurrency(1).prefetch(2))
+        .await;
+    calls.reach(40).await;
+    scene.finish(running).await;
+    let mut handled = calls.bodies();
+    handled.sort();
+    assert_eq!(handled, bodies);
+}
+
+#[apply(on_both_hosts)]
+async fn a_delayed_message_passes_none_of_its_key_in_someone_elses_backlog(host: Host) {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let (queue, gate) = (
+        scene.adopted("quorum", []).await,
+        Arc::new(Semaphore::new(0)),
+    );
+    let opened = gate.clone();
+    let consumer = calls.consumer(queue, quick(), move |_| {
+        let opened = opened.clone();
+        async move {
+            opened.acquire().await?.forget();
+            Ok(())
+        }
+    });
+    let consumer = consumer.ordered_by(|_| ()).concurrency(2).prefetch(2);
+    let running = scene.start_in(host, consumer).await;
+    let mut bodies = scene.publish_many("earlier", 20).await;
+    let (publisher, aside) = (connect(&scene).await, scene.name("wait.aside"));
+    for _ in 0..3 {
+        (publisher
+            .send_after(ms(100), &scene.queue, "", "later")
+            .await)
+            .unwrap();
+        bodies.push("later".into());
+    }
+    // The worker holds a prefetch of them.
+    scene.reach_depth(&scene.name("wait.100ms.aside"), 0).await;
+    until("the aside queue is read", || async {
+        let found = scene.inspect(&aside).await;
+        found.filter(|it| (it.consumer_count(), it.message_count()) == (1, 1))
+    })
+    .await;
+    gate.add_permits(23);
+    calls.reach(23).await;
+    scene.finish(running).await;
+    assert_eq!(calls.bodies(), bodies);
+}
+
+#[apply(on_both_hosts)]
+async fn an_ordered_consumer_goes_on_when_its_aside_queue_is_deleted(host: Host) {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let queue = scene.adopted("quorum", []).await;
+    let consumer = calls.failing(queue, quick()).ordered_by(|_| ());
+    let (running, aside) = (
+        scene.start_in(host, consumer).await,
+        scene.name("wait.aside"),
+    );
+    let is_read = || async { (scene.inspect(&aside).await).filter(|it| it.consumer_count() == 1) };
+    until("the aside queue is read", is_read).await;
+    scene.delete_queue(&aside).await;
+    scene.publish("good, and now").await;
+    calls.reach(1).await;
+    until("the aside queue is read again", is_read).await;
+    let publisher = connect(&scene).await;
+    (publisher
+        .send_after(DELAY, &scene.queue, "", "good, and later")
+        .await)
+        .unwrap();
+    calls.reach(2).await;
+    scene.finish(running).await;
 }
 
 #[tokio::test]

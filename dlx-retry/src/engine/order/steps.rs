@@ -165,7 +165,7 @@ impl Step<'_> {
         }
         if let Some(plan) = self.it().wanted {
             let parks = matches!(plan.to, Destination::ParkingLot(_));
-            let adds_one = !parks && self.job.source == Source::WorkQueue;
+            let adds_one = !parks && self.job.source != Source::Ordered;
             return match (standing.may_move || parks, standing.must_stay) {
                 (true, _) if adds_one && self.order().stored.messages >= MOST_STORED => {
                     self.stay_instead_of_moving()
@@ -191,7 +191,7 @@ impl Step<'_> {
         self.report_held_back();
         // Moving it makes room in the prefetch for other keys.
         let may_move = standing.may_move && !self.it().stays && !self.order().is_full;
-        match self.job.source == Source::WorkQueue && may_move {
+        match self.job.source != Source::Ordered && may_move {
             true => self.begin_move(self.facts().unchanged(Destination::WorkQueue, IfStuck::Run)),
             false => Action::WaitForTurn,
         }

@@ -9,6 +9,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
+use super::aside::AsideReader;
 use super::load::Load;
 use super::marker::{Markers, is_marker};
 use super::take::Taken;
@@ -39,6 +40,7 @@ pub(super) async fn hold(
     sink.release();
     let (ended, delivered) = (CancellationToken::new(), AtomicBool::new(false));
     let (markers, count) = (Markers::new(), AtomicU32::new(0));
+    let mut aside = AsideReader::new(driver, connection);
     let dispatch_all = async {
         loop {
             let cancelled = || Error::new(ErrorKind::Refused, "the broker cancelled the consumer");
@@ -78,6 +80,7 @@ pub(super) async fn hold(
             biased;
             error = watch_over(driver, vacancy.leftovers) => Err(error),
             error = markers.cut_off(driver) => Err(error),
+            never = aside.read() => match never {},
         }
     };
     let ordered = &queue.topology.names.ordered;
@@ -99,11 +102,11 @@ pub(super) async fn hold(
             _ = connection.lost() => {}
             () = all_ended => {}
         }
-        driver.within_grace(connection, sink.all_written()).await;
-        driver.close_after_acks(&channel).await;
+        aside.close().await;
+        driver.close_once_written(&mut sink, &channel).await;
     }
     // First, so that no delivery of this turn is started once its line has been forgotten.
-    drop(sink);
+    drop((sink, aside));
     driver.update(None, Engine::end_turn);
     driver.ordering.iter().for_each(|it| it.chain.end());
     ended.cancel();

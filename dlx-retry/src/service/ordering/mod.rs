@@ -1,5 +1,6 @@
 //! The I/O of `ordered_by`: one worker at a time has the turn, and reads the ordered queue.
 
+mod aside;
 mod chain;
 mod earlier;
 mod hold;
@@ -10,6 +11,7 @@ mod take;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use dlx_retry_syntax::limits::MAX_DELAY;
@@ -21,6 +23,7 @@ use self::chain::Chain;
 pub(super) use self::chain::ChainLink;
 pub(super) use self::earlier::empty_earlier_ordered_queue;
 use self::take::Taker;
+use super::ack_sink::AckSink;
 use super::driver::Driver;
 use super::health::Status;
 use super::log_once::LogOnce;
@@ -43,6 +46,8 @@ pub(crate) struct Ordering {
     key_of: KeyOf,
     turn: watch::Sender<Turn>,
     pub(super) chain: Chain,
+    /// How many deliveries have come from the work queue.
+    taken: AtomicU64,
     /// Held while a suspect runs alone, and for as long again, which leaves other work half the time.
     isolating: Arc<tokio::sync::Mutex<()>>,
 }
@@ -79,8 +84,17 @@ impl Ordering {
             key_of,
             turn: watch::Sender::new(Turn::Unknown),
             chain: Chain::default(),
+            taken: AtomicU64::new(0),
             isolating: Arc::default(),
         }
+    }
+
+    pub(super) fn note_arrival(&self, source: Source) {
+        (self.taken).fetch_add(u64::from(source == Source::WorkQueue), SeqCst);
+    }
+
+    fn taken(&self) -> u64 {
+        self.taken.load(SeqCst)
     }
 
     /// Waits for the turn, and tells `show` why whenever that changes.
@@ -114,7 +128,10 @@ impl Driver {
     pub(super) fn keyed(&self, message: &Message, source: Source) -> Option<Keyed> {
         // One that was sent with a delay joins its key's line only once that is over.
         let is_due = || message.received().history.remaining.is_none();
-        let keeps_order = matches!(source, Source::WorkQueue | Source::Ordered) && is_due();
+        let keeps_order = matches!(
+            source,
+            Source::WorkQueue | Source::AsideQueue | Source::Ordered
+        ) && is_due();
         let ordering = self.ordering.as_ref().filter(|_| keeps_order)?;
         let stored = (source == Source::Ordered).then(|| &message.received().delivery.properties);
         let place = stored.and_then(|it| headers::as_integer(headers::get(it, headers::PLACE)?));
@@ -161,6 +178,11 @@ impl Driver {
                 drop(one_at_a_time);
             });
         }
+    }
+
+    async fn close_once_written(&self, sink: &mut AckSink, channel: &Channel) {
+        (self.within_grace(&channel.connection, sink.all_written())).await;
+        self.close_after_acks(channel).await;
     }
 
     /// A close would make the broker drop the acks that it hasn't read yet.

@@ -39,22 +39,13 @@ pub(in crate::service) struct HoldingQueues {
 #[derive(Clone)]
 struct Known {
     topology: Arc<Topology>,
-    has_aside_queue: bool,
-    is_ordered: bool,
+    returns_to: ReturnsTo,
     frame_max: usize,
     seen: Instant,
     declared: Vec<Holding>,
 }
 
 impl Known {
-    /// A worker with `ordered_by` keeps order only for what comes through the work queue.
-    fn returns_to(&self) -> ReturnsTo {
-        match self.has_aside_queue && !self.is_ordered {
-            true => ReturnsTo::AsideQueue,
-            false => ReturnsTo::WorkQueue,
-        }
-    }
-
     fn is_ready_for(&self, holding: Holding) -> bool {
         self.declared.contains(&holding) && self.seen.elapsed() < BELIEVED_FOR
     }
@@ -104,7 +95,7 @@ impl HoldingQueues {
         let user_id = sending.message.properties.user_id().clone();
         let properties = (user_id.into_iter()).fold(copy.properties, BasicProperties::with_user_id);
         let names = &known.topology.names;
-        let holding_queue = names.holding(wait.holding, known.returns_to());
+        let holding_queue = names.holding(wait.holding, known.returns_to);
         self.leases.keep(queue, &holding_queue, wait.holding.delay);
         let renew = || AbortOnDropHandle::new(tokio::spawn(self.leases.clone().renew_for_ever()));
         self.renewing.get_or_init(renew);
@@ -142,7 +133,7 @@ impl HoldingQueues {
         if !known.declared.contains(&holding) {
             let topology = &known.topology;
             match self
-                .declare(&topology.holding(holding, known.returns_to()))
+                .declare(&topology.holding(holding, known.returns_to))
                 .await
             {
                 // It may be there already, which the publish will show.
@@ -165,13 +156,13 @@ impl HoldingQueues {
                 "no dlx-retry worker has declared it; check the name, and start its worker first";
             return Err(Error::new(ErrorKind::NotFound, text).on_queue(queue));
         }
-        let (had_aside_queue, was_ordered) =
-            earlier.map_or((false, false), |it| (it.has_aside_queue, it.is_ordered));
+        let had_aside_queue = earlier.is_some_and(|it| it.returns_to == ReturnsTo::AsideQueue);
         let aside_sign = names.returns_to(ReturnsTo::AsideQueue);
-        let has_aside_queue = self.is_in_use(aside_sign, had_aside_queue).await?;
         Ok(Known {
-            is_ordered: has_aside_queue && self.is_in_use(&names.ordered_sign, was_ordered).await?,
-            has_aside_queue,
+            returns_to: match self.is_in_use(aside_sign, had_aside_queue).await? {
+                true => ReturnsTo::AsideQueue,
+                false => ReturnsTo::WorkQueue,
+            },
             frame_max: self.link.connection().await?.peer().frame_max,
             seen: Instant::now(),
             declared: Vec::new(),
