@@ -238,6 +238,9 @@ impl Service<lapin::message::Delivery> for DeadLetter {
                 Some(ready) => self.ticket = ready?,
                 // It may hold the service's lock, so it must finish even if our caller stops polling.
                 None => {
+                    let ordering = self.driver().ordering.as_ref();
+                    let waiting = ordering.map(|it| it.intake.note_waiting_loop());
+                    let readying = readying.inspect(|_| drop(waiting));
                     let task = self.driver().runtime.spawn(readying);
                     self.readying = Some(AbortOnDropHandle::new(task));
                 }

@@ -96,7 +96,7 @@ impl Task {
         task.first_action = task.handle(Event::Arrived(keyed));
         if let Some(ordering) = &driver.ordering {
             let held = &mut *lock(&task.held);
-            ordering.note_arrival(held.job.source);
+            ordering.intake.note_arrival(held.job.source);
             held.chain_link = held
                 .job
                 .is_chained()

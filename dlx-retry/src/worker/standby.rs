@@ -71,7 +71,8 @@ impl Standby {
     }
 
     pub(super) fn work_queue_delivered(&self, driver: &Driver) {
-        if !self.has_been_active.swap(true, SeqCst) && driver.queue.has_aside_queue() {
+        let has_aside_feed = driver.queue.has_aside_queue() && driver.ordering.is_none();
+        if !self.has_been_active.swap(true, SeqCst) && has_aside_feed {
             *lock(&self.aside_queue_starting) = Some(StartHold::new(driver));
         }
         self.is_active.store(true, SeqCst);

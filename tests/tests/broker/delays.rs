@@ -262,6 +262,27 @@ async fn a_delayed_message_passes_none_of_its_key_in_someone_elses_backlog(host:
     assert_eq!(calls.bodies(), bodies);
 }
 
+/// The work queue is then empty, and its last messages wait in the client.
+#[apply(on_both_hosts)]
+async fn a_delayed_message_passes_none_of_its_key_that_was_prefetched(host: Host) {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let consumer = calls.consumer(scene.adopted("quorum", []).await, quick(), |_| async {
+        tokio::time::sleep(ms(10)).await;
+        Ok(())
+    });
+    let consumer = consumer.ordered_by(|it| it.body().clone()).concurrency(1);
+    let (running, publisher) = (scene.start_in(host, consumer).await, connect(&scene).await);
+    for round in 1..=5 {
+        let last = scene.publish_many("key", 60).await.remove(59);
+        let sent = publisher.send_after(ms(100), &scene.queue, "delayed", last.clone());
+        sent.await.unwrap();
+        calls.reach(round * 61).await;
+        let latest = calls.messages().into_iter().rfind(|it| *it.body() == last);
+        assert_eq!(latest.unwrap().routing_key(), "delayed");
+    }
+    scene.finish(running).await;
+}
+
 #[apply(on_both_hosts)]
 async fn an_ordered_consumer_goes_on_when_its_aside_queue_is_deleted(host: Host) {
     let (scene, calls) = (Scene::new().await, Calls::default());

@@ -1,25 +1,23 @@
 //! During a turn, consumes the aside queue, where delayed messages fall due if the work queue
 //! might drop them. Each joins its key's line from there, behind what the work queue had by then.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::sync::mpsc::unbounded_channel;
 
+use super::backlog::Backlog;
 use crate::engine::{Job, Source};
+use crate::format::record::History;
 use crate::model::{Error, ErrorKind};
 use crate::service::driver::Driver;
 use crate::service::side_queues::Polling;
 use crate::service::task::Task;
 use crate::service::{AckSink, Acker};
 use crate::support::now;
-use crate::transport::{Channel, Connection, Consume, true_counts};
-
-/// Between looks at a backlog, and ample for a delivery that is on its way to arrive.
-const LOOK_INTERVAL: Duration = Duration::from_millis(100);
-const COUNT_TRIES: u32 = 5;
+use crate::transport::{Channel, Connection, Consume};
 
 /// It has a channel of its own, so that trouble with this queue doesn't end the turn.
 /// Dropping it gives back all that it holds.
@@ -61,9 +59,9 @@ impl<'a> AsideReader<'a> {
 
     async fn dispatch_all(&mut self, polling: &mut Polling<'_>) -> Result<Infallible, Error> {
         let (driver, channel) = (self.driver, self.connection.channel().await?);
-        let queue = &driver.queue.topology.names.aside;
+        let names = &driver.queue.topology.names;
         let consume = Consume {
-            queue,
+            queue: &names.aside,
             prefetch: driver.settings.prefetch() as u16,
             ..Consume::default()
         };
@@ -72,45 +70,36 @@ impl<'a> AsideReader<'a> {
         let (sink, scope) = AckSink::new(channel.clone(), driver.stop.child_token());
         sink.release();
         self.subscribed = Some((sink, channel));
-        // How many of the next deliveries have no earlier message left in the work queue.
-        let (mut cleared, mut arrived) = (0, VecDeque::new());
-        loop {
-            let cancelled = || Error::new(ErrorKind::Refused, "the broker cancelled the consumer");
-            let delivery = match arrived.pop_front() {
-                Some(delivery) => delivery,
-                None => deliveries.next().await.ok_or_else(cancelled)??,
-            };
-            if cleared == 0 {
-                arrived.extend(std::iter::from_fn(|| deliveries.try_next()??.ok()));
-                cleared = 1 + arrived.len() + ready_in(driver, queue).await?;
-                await_backlog(driver).await?;
-            }
-            cleared -= 1;
-            let (acker, job) = (
-                Acker::Batched(scope.clone()),
-                Job::new(Source::AsideQueue, now()),
-            );
+        let dispatch = |delivery| {
+            let acker = Acker::Batched(scope.clone());
+            let job = Job::new(Source::AsideQueue, now());
             driver.spawn(Task::new(driver, delivery, acker, job).start(None));
+        };
+        let (last_tag, (fell_due, mut due)) = (AtomicU64::new(0), unbounded_channel());
+        let receive = async {
+            while let Some(delivery) = deliveries.next().await.transpose()? {
+                last_tag.store(delivery.tag, SeqCst);
+                match History::read(names, delivery.envelope()).remaining {
+                    // It only goes on to its next holding queue.
+                    Some(_) => dispatch(delivery),
+                    None => drop(fell_due.send(delivery)),
+                }
+            }
+            let text = "the broker cancelled the consumer";
+            Err(Error::new(ErrorKind::Refused, text))
+        };
+        let admit = async {
+            let mut backlog = Backlog::new(driver, &last_tag);
+            loop {
+                let delivery = due.recv().await.expect("the sender outlives this");
+                backlog.wait_behind(delivery.tag).await?;
+                dispatch(delivery);
+            }
+        };
+        tokio::select! {
+            biased;
+            ended = receive => ended,
+            ended = admit => ended,
         }
     }
-}
-
-/// Waits until the messages that are in the work queue now have joined their lines.
-async fn await_backlog(driver: &Driver) -> Result<(), Error> {
-    let ordering = driver.ordering.as_ref().expect("the consumer is ordered");
-    // While all handlers are busy, a user's loop keeps its deliveries back.
-    let is_busy = || driver.engine.read(|it| it.scheduler.waiting() > 0);
-    let backlog = ready_in(driver, driver.queue.name()).await?;
-    let all_taken = ordering.taken() + (backlog + driver.settings.prefetch()) as u64;
-    let mut is_clear = backlog == 0 && !is_busy();
-    while !is_clear && ordering.taken() < all_taken {
-        is_clear = ready_in(driver, driver.queue.name()).await? == 0 && !is_busy();
-        sleep(LOOK_INTERVAL).await;
-    }
-    Ok(())
-}
-
-async fn ready_in(driver: &Driver, queue: &str) -> Result<usize, Error> {
-    let counts = true_counts(COUNT_TRIES, || driver.queue.counts(queue)).await?;
-    Ok(counts.ready as usize)
 }

@@ -1,6 +1,7 @@
 //! The I/O of `ordered_by`: one worker at a time has the turn, and reads the ordered queue.
 
 mod aside;
+mod backlog;
 mod chain;
 mod earlier;
 mod hold;
@@ -11,7 +12,6 @@ mod take;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use dlx_retry_syntax::limits::MAX_DELAY;
@@ -19,6 +19,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
+use self::backlog::Intake;
 use self::chain::Chain;
 pub(super) use self::chain::ChainLink;
 pub(super) use self::earlier::empty_earlier_ordered_queue;
@@ -46,8 +47,7 @@ pub(crate) struct Ordering {
     key_of: KeyOf,
     turn: watch::Sender<Turn>,
     pub(super) chain: Chain,
-    /// How many deliveries have come from the work queue.
-    taken: AtomicU64,
+    pub(super) intake: Intake,
     /// Held while a suspect runs alone, and for as long again, which leaves other work half the time.
     isolating: Arc<tokio::sync::Mutex<()>>,
 }
@@ -84,17 +84,9 @@ impl Ordering {
             key_of,
             turn: watch::Sender::new(Turn::Unknown),
             chain: Chain::default(),
-            taken: AtomicU64::new(0),
+            intake: Intake::default(),
             isolating: Arc::default(),
         }
-    }
-
-    pub(super) fn note_arrival(&self, source: Source) {
-        (self.taken).fetch_add(u64::from(source == Source::WorkQueue), SeqCst);
-    }
-
-    fn taken(&self) -> u64 {
-        self.taken.load(SeqCst)
     }
 
     /// Waits for the turn, and tells `show` why whenever that changes.

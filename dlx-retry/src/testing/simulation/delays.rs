@@ -51,6 +51,8 @@ fn check(host: Host, is_adopted: bool, is_ordered: bool, delays: &[Duration]) {
         let publisher = Publisher::beside(HealthSender::default().health(), &options);
         let send_all = async {
             sleep(Duration::from_secs(10)).await;
+            // A worker's first delivery changes how it reads the aside queue.
+            publisher.send("", "q", "at once").await.unwrap();
             let mut sent = Vec::new();
             for delay in delays {
                 let key = delay.as_millis().to_string();
@@ -91,7 +93,9 @@ fn check(host: Host, is_adopted: bool, is_ordered: bool, delays: &[Duration]) {
 fn handle(message: &Message, calls: &Mutex<Vec<Call>>, now: SystemTime) -> Result<(), Failure> {
     let (key, mut calls) = (message.routing_key(), lock(calls));
     calls.push((key.into(), message.attempt().number(), now));
-    let delay = ms(key.parse().unwrap());
+    let Ok(delay) = key.parse().map(ms) else {
+        return Ok(());
+    };
     match calls.iter().filter(|call| call.0 == key).count() {
         1 => Err(Failure::postpone(delay, "not yet")),
         2 => Err(Failure::retry_after(delay, "declined")),
