@@ -421,3 +421,30 @@ async fn an_auto_delete_queue_is_refused_and_left_as_it_was() {
     );
     assert_eq!(scene.depth(&scene.queue).await, 1);
 }
+
+#[apply(on_both_hosts)]
+async fn a_shutdown_gives_nothing_back_to_someone_elses_length_limit(host: Host) {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let queue = scene.adopted("classic", [("x-max-length", 3.into())]).await;
+    let slow = calls.consumer(queue.clone(), quick(), |message| async move {
+        message.extract::<Cancellation>()?.cancelled().await;
+        Ok(())
+    });
+    let running = scene.start_in(host, slow.ordered_by(|_| ())).await;
+    let bodies = Vec::from_iter((0..20).map(|number| format!("good {number}")));
+    for body in &bodies {
+        scene.publish(body).await;
+        scene.reach_depth(&scene.queue, 0).await;
+    }
+    calls.reach(1).await;
+    running.stop().await;
+
+    let consumer = calls.failing(queue, quick()).ordered_by(|_| ());
+    let running = scene.start_in(host, consumer).await;
+    until_true("the last message", || {
+        calls.bodies().last() == bodies.last()
+    })
+    .await;
+    scene.finish(running).await;
+    assert_eq!(calls.bodies(), bodies);
+}

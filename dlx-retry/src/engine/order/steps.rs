@@ -27,8 +27,9 @@ pub(crate) struct Keyed {
     /// These two are from the headers of a copy in the ordered queue.
     pub(crate) place: Option<u64>,
     pub(crate) wait: Duration,
-    /// Whether to move it at a shutdown. A user's loop may cancel its consumer, and the broker then
-    /// puts a delivery that was on its way ahead of those that we leave unsettled.
+    /// Whether to move it at a shutdown, and not leave it unsettled. Someone else's queue may drop
+    /// what it gets back. And a user's loop may cancel its consumer, after which the broker puts a
+    /// delivery that was on its way ahead of those that we have left.
     pub(crate) moves_on_stop: bool,
 }
 

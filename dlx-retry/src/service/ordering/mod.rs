@@ -135,7 +135,7 @@ impl Driver {
             place: place.and_then(|place| place.try_into().ok()),
             // Jitter can double the longest delay.
             wait: wait.unwrap_or_default().min(MAX_DELAY * 2),
-            moves_on_stop: self.calls.is_some(),
+            moves_on_stop: self.calls.is_some() || self.queue.has_aside_queue(),
         })
     }
 
