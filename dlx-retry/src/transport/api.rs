@@ -70,7 +70,7 @@ pub(crate) trait RawChannel: Send + Sync {
     fn get<'a>(&'a self, queue: &'a str) -> Reply<'a, Option<Delivery>>;
     fn consume<'a>(&'a self, consume: Consume<'a>) -> Reply<'a, Deliveries>;
     /// Resolves with the confirm, which [`Request::UseConfirms`] must have turned on. Publishes
-    /// reach the broker in the order in which they are first polled.
+    /// reach the broker in the order in which they are first polled, even if they are then dropped.
     fn publish<'a>(&'a self, publish: Publish<'a>) -> Reply<'a, ()>;
     /// Resolves once it is written: the broker gives no answer. With `multiple` it covers every
     /// unsettled tag up to this one, or all of them if that is 0.

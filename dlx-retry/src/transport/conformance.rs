@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dlx_retry_broker::Broker;
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use lapin::BasicProperties;
 use lapin::types::AMQPValue;
+use tokio::task::unconstrained;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::memory::MemoryBroker;
@@ -193,6 +195,7 @@ enum Script {
     Prefetch(&'static str),
     SingleActiveConsumer(&'static str),
     Routing,
+    DroppedPublishes,
 }
 
 async fn play(script: Script, client: &mut Client) {
@@ -292,6 +295,25 @@ async fn play(script: Script, client: &mut Client) {
                 client.next(&mut standby).await;
             }
         }
+        Script::DroppedPublishes => {
+            client.declare(quorum, &[]).await;
+            let channel = client.connection.channel().await.unwrap();
+            channel.request(Request::UseConfirms).await.unwrap();
+            for number in 0..10 {
+                let publish = Publish {
+                    exchange: "",
+                    routing_key: &name,
+                    body: &[b'0' + number],
+                    properties: &BasicProperties::default(),
+                    mandatory: true,
+                };
+                unconstrained(channel.raw.publish(publish)).now_or_never();
+            }
+            client.reach("", 10, 0).await;
+            for _ in 0..10 {
+                client.get("").await;
+            }
+        }
         Script::Routing => {
             client.declare_topology().await;
             let (moves, holding) = (client.name(".move"), client.name(".retry.2.30ms"));
@@ -351,6 +373,7 @@ async fn the_broker_in_memory_answers_as_rabbitmq_does() {
         Prefetch("classic"),
         SingleActiveConsumer("quorum"),
         SingleActiveConsumer("classic"),
+        DroppedPublishes,
         Routing,
     ];
     tokio::select! {

@@ -68,7 +68,7 @@ struct Wire {
 pub(super) struct Faulty(pub(super) Arc<Life>);
 struct FaultyConnection(Arc<Wire>);
 /// The lock keeps its publishes in order.
-struct FaultyChannel(Arc<dyn RawChannel>, Arc<Wire>, tokio::sync::Mutex<()>);
+struct FaultyChannel(Arc<dyn RawChannel>, Arc<Wire>, Arc<tokio::sync::Mutex<()>>);
 
 impl Network {
     /// It injects at most this many faults.
@@ -301,10 +301,22 @@ impl RawChannel for FaultyChannel {
 
     fn publish<'a>(&'a self, publish: Publish<'a>) -> Reply<'a, ()> {
         self.1.has_published.store(true, Ordering::Relaxed);
-        Box::pin(
-            self.1
-                .call_in_line(AT_A_MESSAGE, &self.2, self.0.publish(publish)),
-        )
+        let (raw, wire, line) = (self.0.clone(), self.1.clone(), self.2.clone());
+        let (exchange, key) = (publish.exchange.to_owned(), publish.routing_key.to_owned());
+        let (body, properties) = (publish.body.to_vec(), publish.properties.clone());
+        let mandatory = publish.mandatory;
+        let sent = async move {
+            let publish = Publish {
+                exchange: &exchange,
+                routing_key: &key,
+                body: &body,
+                properties: &properties,
+                mandatory,
+            };
+            (wire.call_in_line(AT_A_MESSAGE, &line, raw.publish(publish))).await
+        };
+        // A task, since a caller that gives up cannot take back what is in a connection's buffer.
+        Box::pin(async { tokio::spawn(sent).await.unwrap() })
     }
 
     fn settle(&self, tag: u64, settlement: Settlement, multiple: bool) -> Reply<'_, ()> {
