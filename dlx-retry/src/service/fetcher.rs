@@ -1,8 +1,10 @@
 //! Takes single messages from one queue, on a channel of its own.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
+use tokio::time::{sleep, timeout};
 
 use super::acker::Acker;
 use super::driver::Driver;
@@ -11,7 +13,7 @@ use crate::engine::{Job, Settlement, Source};
 use crate::format::record::Delivery;
 use crate::model::{Counts, Error};
 use crate::support::now;
-use crate::transport::{Channel, Request};
+use crate::transport::{ACKS_PATIENCE, BROKERS_ACK_WINDOW, Channel, Request, true_counts};
 
 /// Once the service has stopped, the queue reads as empty.
 pub(super) struct Fetcher<'a> {
@@ -19,6 +21,8 @@ pub(super) struct Fetcher<'a> {
     queue: &'a str,
     /// Opened for the first message, so that an idle consumer needs none.
     channel: Option<Channel>,
+    /// The broker numbers a channel's deliveries from one.
+    last_tag: u64,
 }
 
 pub(super) struct Fetched<'a> {
@@ -33,6 +37,7 @@ impl<'a> Fetcher<'a> {
             driver,
             queue,
             channel: None,
+            last_tag: 0,
         }
     }
 
@@ -65,7 +70,9 @@ impl<'a> Fetcher<'a> {
                 delivery,
                 acker: Acker::single(channel.clone()),
             };
-            Ok(channel.get(queue).await?.map(fetched))
+            let got = channel.get(queue).await?;
+            self.last_tag = got.as_ref().map_or(self.last_tag, |it| it.tag);
+            Ok(got.map(fetched))
         };
         match driver.stop.run_until_cancelled(fetched).await {
             Some(Err(error)) => {
@@ -74,6 +81,22 @@ impl<'a> Fetcher<'a> {
             }
             fetched => fetched.unwrap_or(Ok(None)),
         }
+    }
+
+    /// For a shutdown: waits until closing the channel would drop none of its acks. A quorum queue
+    /// counts each fetched message as a consumer until it has applied the ack.
+    pub(super) async fn close(self) {
+        let window = u32::from(BROKERS_ACK_WINDOW);
+        let Some(channel) = self.channel.filter(|_| self.last_tag >= window.into()) else {
+            return;
+        };
+        let count = || channel.request(Request::FindQueue(self.queue));
+        let applied = timeout(ACKS_PATIENCE, async {
+            while (true_counts(u32::MAX, count).await).is_ok_and(|it| it.consumers >= window) {
+                sleep(Duration::from_millis(20)).await;
+            }
+        });
+        self.driver.within_grace(&channel.connection, applied).await;
     }
 }
 

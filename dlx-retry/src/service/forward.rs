@@ -37,6 +37,7 @@ pub(super) async fn forward_dead_letters(driver: Arc<Driver>) {
         };
         polling.note(&forwarded.await);
     }
+    fetcher.close().await;
 }
 
 /// Also notes its consumers: someone else's that keeps the queue empty shows in no other way.

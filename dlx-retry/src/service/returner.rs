@@ -51,6 +51,7 @@ pub(super) async fn return_from_aside_queue(driver: Arc<Driver>) {
     while !driver.stop.is_cancelled() {
         Box::pin(returner.round()).await;
     }
+    Box::pin(returner.close()).await;
 }
 
 impl<'a> Returner<'a> {
@@ -81,6 +82,10 @@ impl<'a> Returner<'a> {
             }
         };
         self.driver.stop.run_until_cancelled(paused).await;
+    }
+
+    pub(crate) async fn close(self) {
+        tokio::join!(self.aside.close(), self.work.close());
     }
 
     /// In a pause the work queue only sets messages aside, so those to be tried are run from there.

@@ -58,6 +58,7 @@ pub(super) async fn run_suspects(driver: Arc<Driver>) {
     while (driver.stop.run_until_cancelled(polling.next()).await).is_some() {
         polling.note(&Box::pin(suspects.run_some()).await);
     }
+    Box::pin(suspects.fetcher.close()).await;
 }
 
 impl Suspects<'_> {

@@ -21,7 +21,7 @@ mod size_limit;
 pub(crate) use self::api::{Consume, Deliveries, Lifetime, Publish, Request, Transport, Visitor};
 pub(crate) use self::connection::{Channel, Connection};
 pub(crate) use self::cooldown::{Cooldown, pause_after, pause_after_refusals};
-pub(crate) use self::counts::{BROKERS_PATIENCE, true_counts};
+pub(crate) use self::counts::{ACKS_PATIENCE, BROKERS_ACK_WINDOW, BROKERS_PATIENCE, true_counts};
 pub(crate) use self::doubt::Doubt;
 pub(crate) use self::link::{Link, Pool};
 pub(crate) use self::sender::{OneChannel, Sender};

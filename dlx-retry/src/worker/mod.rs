@@ -271,6 +271,7 @@ fn feed(service: DeadLetter, health: HealthSender) -> impl Future<Output = Resul
             while inactive().await.is_some() {
                 Box::pin(returner.round()).await;
             }
+            Box::pin(returner.close()).await;
         };
         let from_aside_queue = async {
             let found = driver.queue.aside_queue_found();

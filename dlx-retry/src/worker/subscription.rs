@@ -15,7 +15,8 @@ use crate::model::{Counts, Error, ErrorKind};
 use crate::service::{AckSink, Acker, ChannelScope, DeadLetter, Driver, OurTurn, watchdog};
 use crate::support::{now, step_aside};
 use crate::transport::{
-    BROKERS_PATIENCE, Channel, Connection, Consume, Deliveries, Request, Version, true_counts,
+    ACKS_PATIENCE, BROKERS_ACK_WINDOW, BROKERS_PATIENCE, Channel, Connection, Consume, Deliveries,
+    Request, Version, true_counts,
 };
 
 /// Redeliveries come first, and with none by now the queue has none.
@@ -26,11 +27,6 @@ const BURST: usize = 256;
 const QUIET: Duration = Duration::from_millis(50);
 /// How long a cancel waits for that. A standby's queue is never empty, nor its prefetch full.
 const QUIET_PATIENCE: Duration = Duration::from_secs(2);
-/// Past this many acks in flight to a quorum queue, the broker's channel keeps the rest to send
-/// later, and drops them if it is closed first.
-const BROKERS_ACK_WINDOW: u16 = 32;
-/// How long the end waits for a quorum queue to apply the last acks.
-const ACKS_PATIENCE: Duration = Duration::from_secs(10);
 const FIRST_TO_CANCEL_ON_TIMEOUT: Version = Version([4, 3, 0]);
 
 /// Dropping it tells its deliveries that the channel is lost, and closes that.

@@ -178,6 +178,34 @@ async fn after_two_kills_the_suspects_are_still_one_batch(host: Host) {
     assert!(sink.sizes().len() <= 3, "{:?}", sink.sizes());
 }
 
+/// Closing a channel drops the acks beyond 32 that are in flight to a quorum queue.
+#[apply(on_both_hosts)]
+async fn a_batch_of_suspects_that_ends_in_a_shutdown_is_not_run_again(host: Host) {
+    let (scene, began) = (Scene::new().await, Arc::new(Semaphore::new(0)));
+    let consumer = || {
+        let began = began.clone();
+        let handler = move |rows: Batch<Bytes>, shutdown: Cancellation| {
+            began.add_permits(rows.len());
+            async move {
+                shutdown.cancelled().await;
+                anyhow::Ok(())
+            }
+        };
+        Consumer::new(&scene.queue, only_when_full(quick(), 100), handler)
+    };
+    scene.start(consumer()).await.stop().await;
+    let (moves, suspects) = (scene.name("move"), scene.name("suspects"));
+    for _ in 0..100 {
+        (scene.publish_to(&moves, &suspects, b"row", Default::default())).await;
+    }
+    let running = scene.start_in(host, consumer()).await;
+    let _ = within("the batch", began.acquire_many(100)).await;
+    running.stop().await;
+    let is_let_go =
+        || async { (scene.inspect(&suspects).await).filter(|it| it.consumer_count() == 0) };
+    assert_eq!(until("the last ack", is_let_go).await.message_count(), 0);
+}
+
 #[tokio::test]
 async fn a_layer_that_skips_the_handler_stops_the_consumer_and_acks_nothing() {
     let (scene, sink) = (Scene::new().await, Sink::default());
