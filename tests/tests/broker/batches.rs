@@ -181,6 +181,16 @@ async fn after_two_kills_the_suspects_are_still_one_batch(host: Host) {
 /// Closing a channel drops the acks beyond 32 that are in flight to a quorum queue.
 #[apply(on_both_hosts)]
 async fn a_batch_of_suspects_that_ends_in_a_shutdown_is_not_run_again(host: Host) {
+    end_a_batch_in_a_shutdown(host, "suspects").await;
+}
+
+#[apply(on_both_hosts)]
+async fn nor_is_one_from_the_ordered_queue(host: Host) {
+    end_a_batch_in_a_shutdown(host, "wait.ordered").await;
+}
+
+async fn end_a_batch_in_a_shutdown(host: Host, side_queue: &str) {
+    let is_ordered = side_queue == "wait.ordered";
     let (scene, began) = (Scene::new().await, Arc::new(Semaphore::new(0)));
     let consumer = || {
         let began = began.clone();
@@ -191,19 +201,31 @@ async fn a_batch_of_suspects_that_ends_in_a_shutdown_is_not_run_again(host: Host
                 anyhow::Ok(())
             }
         };
-        Consumer::new(&scene.queue, only_when_full(quick(), 100), handler)
+        let consumer = Consumer::new(&scene.queue, only_when_full(quick(), 100), handler);
+        match is_ordered {
+            true => consumer.ordered_by(|it| it.body().clone()),
+            false => consumer,
+        }
     };
     scene.start(consumer()).await.stop().await;
-    let (moves, suspects) = (scene.name("move"), scene.name("suspects"));
-    for _ in 0..100 {
-        (scene.publish_to(&moves, &suspects, b"row", Default::default())).await;
+    let (moves, side_queue) = (scene.name("move"), scene.name(side_queue));
+    if is_ordered {
+        // Behind one that stays unacked, each needs an ack of its own.
+        let due = with_headers([("dlx-retry-due", text("2999-01-01T00:00:00Z"))]);
+        scene.publish_to(&moves, &side_queue, b"later", due).await;
+    }
+    for row in 0..100 {
+        (scene.publish_to(&moves, &side_queue, &[row], Default::default())).await;
     }
     let running = scene.start_in(host, consumer()).await;
     let _ = within("the batch", began.acquire_many(100)).await;
     running.stop().await;
     let is_let_go =
-        || async { (scene.inspect(&suspects).await).filter(|it| it.consumer_count() == 0) };
-    assert_eq!(until("the last ack", is_let_go).await.message_count(), 0);
+        || async { (scene.inspect(&side_queue).await).filter(|it| it.consumer_count() == 0) };
+    assert_eq!(
+        until("the last ack", is_let_go).await.message_count(),
+        u32::from(is_ordered)
+    );
 }
 
 #[tokio::test]

@@ -53,7 +53,8 @@ impl<'a> AsideReader<'a> {
     /// For a shutdown, once every delivery has ended.
     pub(super) async fn close(&mut self) {
         if let Some((sink, channel)) = &mut self.subscribed {
-            self.driver.close_once_written(sink, channel).await;
+            let aside = &self.driver.queue.topology.names.aside;
+            self.driver.close_once_written(sink, channel, aside).await;
         }
     }
 

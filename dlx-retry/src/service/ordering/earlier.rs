@@ -74,6 +74,6 @@ async fn bring_back(driver: &Arc<Driver>) -> Result<(), Error> {
         }
         run_all(moves).await;
     }
-    driver.close_after_acks(&channel).await;
+    driver.close_after_acks(&channel, queue).await;
     Ok(())
 }

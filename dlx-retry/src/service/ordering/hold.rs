@@ -103,7 +103,9 @@ pub(super) async fn hold(
             () = all_ended => {}
         }
         aside.close().await;
-        driver.close_once_written(&mut sink, &channel).await;
+        driver
+            .close_once_written(&mut sink, &channel, ordered)
+            .await;
     }
     // First, so that no delivery of this turn is started once its line has been forgotten.
     drop((sink, aside));

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use dlx_retry_syntax::limits::MAX_DELAY;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use self::backlog::Intake;
@@ -33,7 +33,7 @@ use crate::engine::{Engine, Keyed, Source};
 use crate::format::headers;
 use crate::handler::Message;
 use crate::model::{Error, ErrorKind};
-use crate::transport::{Channel, Connection, Request, pause_after};
+use crate::transport::{ACKS_PATIENCE, Channel, Connection, Consume, Request, pause_after};
 
 /// By this long after a turn has begun, the work queue's redeliveries have come.
 const REDELIVERIES: Duration = Duration::from_millis(250);
@@ -172,15 +172,21 @@ impl Driver {
         }
     }
 
-    async fn close_once_written(&self, sink: &mut AckSink, channel: &Channel) {
+    async fn close_once_written(&self, sink: &mut AckSink, channel: &Channel, queue: &str) {
         (self.within_grace(&channel.connection, sink.all_written())).await;
-        self.close_after_acks(channel).await;
+        self.close_after_acks(channel, queue).await;
     }
 
-    /// A close would make the broker drop the acks that it hasn't read yet.
-    async fn close_after_acks(&self, channel: &Channel) {
+    /// A close would drop the acks that the broker's channel is still keeping back. It sends those
+    /// once the queue has applied the earlier ones, and the queue answers a subscription only then.
+    async fn close_after_acks(&self, channel: &Channel, queue: &str) {
         let closed = async {
-            self.queue.acks_read().await;
+            let consume = Consume {
+                queue,
+                prefetch: 1,
+                ..Consume::default()
+            };
+            let _subscribed = timeout(ACKS_PATIENCE, channel.consume(consume)).await;
             channel.request(Request::Close).await
         };
         self.within_grace(&channel.connection, closed).await;
