@@ -329,3 +329,18 @@ async fn messages_that_abort_get_no_job_of_another_worker_or_layer_parked() {
     };
     tokio::join!(run("two-workers"), run("two-services"));
 }
+
+#[apply(on_both_hosts)]
+async fn a_run_of_faults_while_a_suspect_is_being_moved_does_not_park_it(host: Host) {
+    let (scene, calls) = (Scene::new().await, Calls::default());
+    let consumer = || calls.failing(&scene.queue, quick());
+    scene.start(consumer()).await.stop().await;
+    let (moves, suspects) = (scene.name("move"), scene.name("suspects"));
+    (scene.publish_to(&moves, &suspects, b"good", Default::default())).await;
+    for _ in 0..5 {
+        scene.interrupt(&suspects, 1).await;
+    }
+    let running = scene.start_in(host, consumer()).await;
+    calls.reach(1).await;
+    scene.finish(running).await;
+}

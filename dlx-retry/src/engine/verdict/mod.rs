@@ -13,6 +13,9 @@ use crate::model::{Disposition, Policy, Reason};
 
 /// After this many interruptions a message is a suspect. Any dropped connection causes one.
 pub(super) const SUSPICION: u32 = 2;
+/// A suspect that is interrupted more often than this between two moves is taken to end the process
+/// before it can be moved.
+const UNLUCKY_INTERRUPTIONS: u32 = 8;
 /// How long a message that the parking lot refused waits for its next try.
 const PARKING_RETRY: Duration = Duration::from_secs(30);
 
@@ -177,10 +180,13 @@ impl DeliveryFacts<'_> {
             let noted = if self.is_suspect { 0 } else { noted };
             return marked.then(|| with_count(Destination::WorkQueue, noted, IfStuck::Run));
         }
+        let charged = match self.is_suspect {
+            // It runs only with a count of 0, so all but the first came while it was being moved.
+            true => counted.min(1) + counted.saturating_sub(UNLUCKY_INTERRUPTIONS),
+            false => counted.max(u32::from(!counts)),
+        };
         // A policy can give the suspects queue a delivery limit too, so its count goes in a header.
-        let interruptions = counted
-            .max(u32::from(!counts && !self.is_suspect))
-            .saturating_add(noted);
+        let interruptions = charged.saturating_add(noted);
         Some(match self.is_suspect {
             // The first came while it ran beside other work, so it proves nothing.
             true if interruptions > self.policy.crashes => {

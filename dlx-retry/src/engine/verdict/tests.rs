@@ -57,7 +57,8 @@ fn what_an_interrupted_message_does_next() {
         (OURS, true, 0, 1, false, Some((suspects, 1))),
         (OURS, true, 1, 2, false, Some((suspects, 3))),
         (OURS, true, 1, 3, false, Some((crash, 0))),
-        (OURS, true, 4, 0, false, Some((crash, 0))),
+        (OURS, true, 8, 1, false, Some((suspects, 2))),
+        (OURS, true, 11, 0, false, Some((crash, 0))),
         (OURS, true, 3, 0, true, Some((back, 0))),
     ] {
         let history = History {
