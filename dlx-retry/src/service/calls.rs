@@ -1,6 +1,7 @@
 //! Watches the calls that the user's loop makes, which shows how much room that loop has.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokio::sync::oneshot;
 
@@ -14,6 +15,7 @@ use crate::support::lock;
 pub(super) struct Calls {
     seen: Mutex<Seen>,
     kept_open: Mutex<Option<oneshot::Receiver<()>>>,
+    last_tag: AtomicU64,
 }
 
 #[derive(Default)]
@@ -37,6 +39,15 @@ impl Seen {
 }
 
 impl Calls {
+    pub(super) fn note_tag(&self, tag: u64) {
+        self.last_tag.store(tag, Relaxed);
+    }
+
+    /// How many deliveries the loop's channel has had, or 0 if none has come since this was last asked.
+    pub(super) fn take_last_tag(&self) -> u64 {
+        self.last_tag.swap(0, Relaxed)
+    }
+
     pub(super) fn begin(&self, delivery: &Delivery, acker: &Acker, names: &Names) {
         let mut seen = lock(&self.seen);
         if may_follow_a_timeout(delivery, names) {

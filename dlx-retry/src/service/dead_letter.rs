@@ -134,7 +134,10 @@ impl DeadLetter {
 
     /// As [`drain`](Self::drain), with this long for the running handlers.
     pub async fn drain_within(&self, grace: Duration) {
-        self.drain_until(sleep(grace)).await;
+        let grace = sleep(grace);
+        let grace_ends = grace.deadline();
+        self.drain_until(grace).await;
+        self.driver().await_last_acks(grace_ends).await;
         // A layer may have other services, which still need its connections.
         if Arc::strong_count(&self.shared.kept) == 1 {
             self.driver().queue.group.close().await;
@@ -186,6 +189,7 @@ impl DeadLetter {
         // The inner service may be called right here, and the user's loop may run on another executor.
         let _runtime = driver.runtime.enter();
         let redelivered = delivery.redelivered;
+        calls.note_tag(delivery.tag);
         if driver.queue.has_aside_queue() || calls.run_one_at_a_time() {
             calls.begin(&delivery, &acker, &driver.queue.topology.names);
         }

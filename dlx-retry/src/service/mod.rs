@@ -17,6 +17,7 @@ mod forward;
 mod group;
 mod health;
 mod isolation;
+mod last_acks;
 mod layer;
 mod log_once;
 mod metrics;

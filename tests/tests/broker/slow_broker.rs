@@ -21,7 +21,11 @@ async fn stop_during_stall(scene: &Scene, worker: Running, queue: &str, gate: &S
         until_true("the shutdown to begin", || !health.is_ready()).await;
         gate.add_permits(1);
     });
-    // The broker has dealt with all that the worker sent once it has forgotten the consumer.
+    consumer_is_forgotten(scene).await;
+}
+
+/// By then the broker has dealt with all that the worker sent.
+async fn consumer_is_forgotten(scene: &Scene) {
     until("the consumer to go", || async {
         let work = scene.inspect(&scene.queue).await;
         work.filter(|work| work.consumer_count() == 0)
@@ -32,6 +36,7 @@ async fn stop_during_stall(scene: &Scene, worker: Running, queue: &str, gate: &S
 /// Starts a worker and `count` handlers, which give `result` once the gate opens.
 async fn held_handlers(
     scene: &Scene,
+    host: Host,
     count: usize,
     result: fn() -> anyhow::Result<()>,
 ) -> (Running, Arc<Semaphore>) {
@@ -44,7 +49,7 @@ async fn held_handlers(
             result()
         }
     });
-    let worker = scene.start(consumer.concurrency(count)).await;
+    let worker = scene.start_in(host, consumer.concurrency(count)).await;
     scene.publish_many("order", count).await;
     calls.reach(count).await;
     (worker, gate)
@@ -66,17 +71,31 @@ async fn left_over(scene: &Scene) -> Vec<String> {
 async fn a_shutdown_waits_for_a_slow_queue_to_take_its_acks() {
     let check = async |count| {
         let scene = Scene::new().await;
-        let (worker, gate) = held_handlers(&scene, count, || Ok(())).await;
+        let (worker, gate) = held_handlers(&scene, Host::Worker, count, || Ok(())).await;
         stop_during_stall(&scene, worker, &scene.queue, &gate).await;
         assert_eq!(left_over(&scene).await.len(), 0, "of {count}");
     };
     futures_util::future::join_all([8, 200].map(check)).await;
 }
 
+#[apply(on_both_hosts)]
+async fn a_queue_that_turns_slow_after_the_cancel_still_takes_every_ack(host: Host) {
+    let scene = Scene::new().await;
+    let (worker, gate) = held_handlers(&scene, host, 200, || Ok(())).await;
+    let health = worker.health.clone();
+    tokio::join!(worker.stop(), async {
+        until_true("the drain to begin", || !health.is_ready()).await;
+        stall(&scene, &scene.queue).await;
+        gate.add_permits(1);
+    });
+    consumer_is_forgotten(&scene).await;
+    assert_eq!(left_over(&scene).await.len(), 0);
+}
+
 #[tokio::test]
 async fn a_shutdown_waits_for_the_confirm_of_a_copy_that_it_has_sent() {
     let scene = Scene::new().await;
-    let (worker, gate) = held_handlers(&scene, 4, || Err(Failure::permanent("no").into())).await;
+    let (worker, gate) = held_handlers(&scene, Host::Worker, 4, || Err(Failure::permanent("no").into())).await;
     stop_during_stall(&scene, worker, &scene.name("parked"), &gate).await;
     assert_eq!(left_over(&scene).await.len(), 0);
     scene.reach_depth(&scene.name("parked"), 4).await;
@@ -86,7 +105,7 @@ async fn a_shutdown_waits_for_the_confirm_of_a_copy_that_it_has_sent() {
 async fn a_copy_that_is_slow_to_be_confirmed_is_not_nacked_as_well() {
     let scene = Scene::new().await;
     let parked = scene.name("parked");
-    let (worker, gate) = held_handlers(&scene, 8, || Err(Failure::permanent("no").into())).await;
+    let (worker, gate) = held_handlers(&scene, Host::Worker, 8, || Err(Failure::permanent("no").into())).await;
     stall(&scene, &parked).await;
     gate.add_permits(1);
 
