@@ -10,6 +10,7 @@ use tokio::time::{Instant, timeout};
 use super::barrier::Barrier;
 use super::isolation::Process;
 use super::publishing::HoldingQueues;
+use super::unsaved::TIME_TO_SAVE;
 use crate::support::host;
 use crate::transport::{Link, Pool, Transport, Visitor};
 
@@ -28,6 +29,8 @@ pub(crate) struct ConnectOptions {
     pub(crate) client_name: String,
     pub(crate) declares: bool,
     pub(crate) repair_interval: Duration,
+    /// How long the broker is given to write a new holding queue to disk.
+    pub(crate) time_to_save: Duration,
     pub(crate) process: Arc<Process>,
 }
 
@@ -58,6 +61,7 @@ impl ConnectOptions {
             client_name: format!("{}@{}", program.unwrap_or_default().display(), host()),
             declares: true,
             repair_interval: Duration::from_secs(30),
+            time_to_save: TIME_TO_SAVE,
             process: Process::this_one(),
         }
     }

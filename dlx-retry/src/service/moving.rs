@@ -13,6 +13,7 @@ use super::log_once::LogOnce;
 use super::ordering::ChainLink;
 use super::task::Task;
 use crate::engine::{Action, Author, Destination, Event, Fault, Move, PATIENCE, Source, copy_for};
+use crate::format::delay::Wait;
 use crate::handler::describe;
 use crate::model::{Cause, Error, ErrorKind, Reason};
 use crate::support::text::printable;
@@ -155,9 +156,16 @@ impl Task {
         };
         if let Destination::Holding(holding) = to {
             let returns_to = queue.returns_to();
-            queue.provide(holding, returns_to).await?;
+            let declaration = queue.provide(holding, returns_to).await?;
             let key = names.holding(holding, returns_to);
-            return send(&refusals.moves, &names.moves, &key).await;
+            send(&refusals.moves, &names.moves, &key).await?;
+            // Whoever began its delay has waited for all its queues.
+            if message.received().history.remaining.is_some() {
+                return Ok(());
+            }
+            let rest = self.plan().and_then(|plan| plan.rest).unwrap_or_default();
+            let wait = Wait { holding, rest };
+            return queue.await_saved(declaration, wait, returns_to).await;
         }
         if let (Destination::ParkingLot(_), Some((exchange, key))) = (to, &queue.topology.queue.park_to)
             && let key = key.as_deref().unwrap_or(message.routing_key())

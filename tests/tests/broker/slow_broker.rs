@@ -95,7 +95,10 @@ async fn a_queue_that_turns_slow_after_the_cancel_still_takes_every_ack(host: Ho
 #[tokio::test]
 async fn a_shutdown_waits_for_the_confirm_of_a_copy_that_it_has_sent() {
     let scene = Scene::new().await;
-    let (worker, gate) = held_handlers(&scene, Host::Worker, 4, || Err(Failure::permanent("no").into())).await;
+    let (worker, gate) = held_handlers(&scene, Host::Worker, 4, || {
+        Err(Failure::permanent("no").into())
+    })
+    .await;
     stop_during_stall(&scene, worker, &scene.name("parked"), &gate).await;
     assert_eq!(left_over(&scene).await.len(), 0);
     scene.reach_depth(&scene.name("parked"), 4).await;
@@ -105,7 +108,10 @@ async fn a_shutdown_waits_for_the_confirm_of_a_copy_that_it_has_sent() {
 async fn a_copy_that_is_slow_to_be_confirmed_is_not_nacked_as_well() {
     let scene = Scene::new().await;
     let parked = scene.name("parked");
-    let (worker, gate) = held_handlers(&scene, Host::Worker, 8, || Err(Failure::permanent("no").into())).await;
+    let (worker, gate) = held_handlers(&scene, Host::Worker, 8, || {
+        Err(Failure::permanent("no").into())
+    })
+    .await;
     stall(&scene, &parked).await;
     gate.add_permits(1);
 

@@ -1,6 +1,6 @@
 //! The way into another work queue's holding queues, for `send_after`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ use crate::format::topology::{Parts, ReturnsTo, Topology};
 use crate::handler::{Outgoing, Sending};
 use crate::model::{Error, ErrorKind, Policy, Refusal};
 use crate::service::group::ConnectOptions;
+use crate::service::unsaved::Declaration;
 use crate::support::lock;
 use crate::transport::{Lifetime, Link, Request};
 
@@ -29,7 +30,8 @@ pub(in crate::service) struct HoldingQueues {
     /// Only for requests. A refusal can close a whole connection, and an alarm blocks one that publishes.
     link: Link,
     declares: bool,
-    known: Mutex<HashMap<String, Known>>,
+    time_to_save: Duration,
+    known: Mutex<HashMap<String, Arc<Known>>>,
     one_at_a_time: tokio::sync::Mutex<()>,
     leases: Arc<Leases>,
     renewing: OnceLock<AbortOnDropHandle<()>>,
@@ -42,12 +44,18 @@ struct Known {
     returns_to: ReturnsTo,
     frame_max: usize,
     seen: Instant,
-    declared: Vec<Holding>,
+    /// With no declaration if we may not declare it.
+    provided: BTreeMap<Holding, Option<Arc<Declaration>>>,
 }
 
 impl Known {
-    fn is_ready_for(&self, holding: Holding) -> bool {
-        self.declared.contains(&holding) && self.seen.elapsed() < BELIEVED_FOR
+    fn is_believed(&self) -> bool {
+        self.seen.elapsed() < BELIEVED_FOR
+    }
+
+    fn has(&self, holding: Holding) -> bool {
+        let provided = self.provided.get(&holding);
+        provided.is_some_and(|declaration| declaration.as_ref().is_none_or(|it| it.stands()))
     }
 }
 
@@ -60,21 +68,23 @@ impl HoldingQueues {
             leases: Arc::new(Leases::new(options.clone(), link.clone())),
             link,
             declares: options.declares,
+            time_to_save: options.time_to_save,
             known: Mutex::default(),
             one_at_a_time: tokio::sync::Mutex::default(),
             renewing: OnceLock::new(),
         })
     }
 
-    /// The copy that begins this delay, addressed to a holding queue that has been declared.
+    /// The copy that begins this wait, addressed to a holding queue that has been declared.
     pub(super) async fn letter(
         &self,
         sending: &Sending<'_>,
         queue: &str,
-        delay: Duration,
-    ) -> Result<Letter, Error> {
-        let wait = Wait::first_of(delay).expect("the publisher has checked the limit");
-        let known = self.provide(queue, wait.holding).await?;
+        wait: Wait,
+    ) -> Result<(Letter, Option<Arc<Declaration>>), Error> {
+        let known = self
+            .provide(queue, wait.holding, wait.holding.delay)
+            .await?;
         let stamp = Stamp {
             queue,
             exchange: "",
@@ -95,19 +105,39 @@ impl HoldingQueues {
         let user_id = sending.message.properties.user_id().clone();
         let properties = (user_id.into_iter()).fold(copy.properties, BasicProperties::with_user_id);
         let names = &known.topology.names;
-        let holding_queue = names.holding(wait.holding, known.returns_to);
-        self.leases.keep(queue, &holding_queue, wait.holding.delay);
-        let renew = || AbortOnDropHandle::new(tokio::spawn(self.leases.clone().renew_for_ever()));
-        self.renewing.get_or_init(renew);
-        Ok(Letter {
+        let letter = Letter {
             exchange: names.moves.clone(),
-            routing_key: holding_queue,
+            routing_key: names.holding(wait.holding, known.returns_to),
             message: Outgoing {
                 body: sending.message.body.clone(),
                 properties,
             },
             mandatory: true,
-        })
+        };
+        Ok((letter, known.provided[&wait.holding].clone()))
+    }
+
+    /// For a copy that has begun this wait: returns once each queue of its whole delay has been
+    /// saved, so that the workers that pass it on needn't wait.
+    pub(super) async fn await_saved(
+        &self,
+        first: Option<Arc<Declaration>>,
+        queue: &str,
+        wait: Wait,
+    ) -> Result<(), Error> {
+        let mut declarations = Vec::from_iter(first);
+        for Wait { holding, rest } in wait.later() {
+            match self.provide(queue, holding, wait.total() - rest).await {
+                Ok(known) => declarations.extend(known.provided[&holding].clone()),
+                // The copy is on its way, and whoever passes it on deals with this.
+                Err(error) if error.is_transient() => {}
+                Err(_) => self.leave_undeclared(queue, holding),
+            }
+        }
+        for declaration in declarations {
+            declaration.saved().await?;
+        }
+        Ok(())
     }
 
     /// Gives whether anything was known of it.
@@ -120,34 +150,71 @@ impl HoldingQueues {
         self.link.close().await;
     }
 
-    async fn provide(&self, queue: &str, holding: Holding) -> Result<Known, Error> {
-        let known = || lock(&self.known).get(queue).cloned();
-        if let Some(known) = known().filter(|known| known.is_ready_for(holding)) {
-            return Ok(known);
+    /// Each refusal is an error in the broker's log, so it isn't asked for again until a publish needs it.
+    fn leave_undeclared(&self, queue: &str, holding: Holding) {
+        if let Some(known) = lock(&self.known).get_mut(queue) {
+            Arc::make_mut(known).provided.insert(holding, None);
         }
-        let _one_at_a_time = self.one_at_a_time.lock().await;
-        let mut known = match known() {
-            Some(known) if known.seen.elapsed() < BELIEVED_FOR => known,
-            earlier => self.look(queue, earlier).await?,
+    }
+
+    /// Declares the holding queue unless we have, and keeps it in use for this long.
+    async fn provide(
+        &self,
+        queue: &str,
+        holding: Holding,
+        needed_for: Duration,
+    ) -> Result<Arc<Known>, Error> {
+        let known = lock(&self.known).get(queue).cloned();
+        let known = match known.filter(|known| known.is_believed() && known.has(holding)) {
+            Some(known) => known,
+            None => Box::pin(self.look_and_declare(queue, holding)).await?,
         };
-        if !known.declared.contains(&holding) {
-            let topology = &known.topology;
-            match self
-                .declare(&topology.holding(holding, known.returns_to))
-                .await
-            {
-                // It may be there already, which the publish will show.
-                Err(error) if error.kind() == ErrorKind::Permission => {}
-                declared => declared?,
-            }
-            let _ = self.declare(&topology.sign_of_chosen_delays()).await;
-            known.declared.push(holding);
+        let name = known.topology.names.holding(holding, known.returns_to);
+        self.leases.keep(queue, &name, needed_for);
+        let renew = || AbortOnDropHandle::new(tokio::spawn(self.leases.clone().renew_for_ever()));
+        self.renewing.get_or_init(renew);
+        Ok(known)
+    }
+
+    async fn look_and_declare(&self, queue: &str, holding: Holding) -> Result<Arc<Known>, Error> {
+        let _one_at_a_time = self.one_at_a_time.lock().await;
+        let earlier = lock(&self.known).get(queue).cloned();
+        let mut known = match earlier {
+            Some(known) if known.is_believed() => known,
+            earlier => Arc::new(self.look(queue, earlier).await?),
+        };
+        if !known.has(holding) {
+            let declaration = self.declare_holding(&known, holding).await?;
+            Arc::make_mut(&mut known)
+                .provided
+                .insert(holding, declaration);
         }
         lock(&self.known).insert(queue.into(), known.clone());
         Ok(known)
     }
 
-    async fn look(&self, queue: &str, earlier: Option<Known>) -> Result<Known, Error> {
+    async fn declare_holding(
+        &self,
+        known: &Known,
+        holding: Holding,
+    ) -> Result<Option<Arc<Declaration>>, Error> {
+        if !self.declares {
+            return Ok(None);
+        }
+        let (topology, connection) = (&known.topology, self.link.connection().await?);
+        let parts = topology.holding(holding, known.returns_to);
+        let name = topology.names.holding(holding, known.returns_to);
+        let declaration = match self.declare(&parts).await {
+            Ok(()) => Some(Declaration::new(name, &connection, self.time_to_save)),
+            // It may be there already, which the publish will show.
+            Err(error) if error.kind() == ErrorKind::Permission => None,
+            Err(error) => return Err(error),
+        };
+        let _ = self.declare(&topology.sign_of_chosen_delays()).await;
+        Ok(declaration)
+    }
+
+    async fn look(&self, queue: &str, earlier: Option<Arc<Known>>) -> Result<Known, Error> {
         let topology = Arc::new(Topology::new(queue, &Policy::default())?);
         let names = &topology.names;
         // Without this, a mistyped name would make queues that nobody reads.
@@ -156,16 +223,19 @@ impl HoldingQueues {
                 "no dlx-retry worker has declared it; check the name, and start its worker first";
             return Err(Error::new(ErrorKind::NotFound, text).on_queue(queue));
         }
-        let had_aside_queue = earlier.is_some_and(|it| it.returns_to == ReturnsTo::AsideQueue);
+        let had_aside_queue = (earlier.iter()).any(|it| it.returns_to == ReturnsTo::AsideQueue);
         let aside_sign = names.returns_to(ReturnsTo::AsideQueue);
+        let returns_to = match self.is_in_use(aside_sign, had_aside_queue).await? {
+            true => ReturnsTo::AsideQueue,
+            false => ReturnsTo::WorkQueue,
+        };
+        // If one of these has been deleted, a publish shows it.
+        let earlier = earlier.filter(|it| it.returns_to == returns_to);
         Ok(Known {
-            returns_to: match self.is_in_use(aside_sign, had_aside_queue).await? {
-                true => ReturnsTo::AsideQueue,
-                false => ReturnsTo::WorkQueue,
-            },
+            returns_to,
             frame_max: self.link.connection().await?.peer().frame_max,
             seen: Instant::now(),
-            declared: Vec::new(),
+            provided: earlier.map(|it| it.provided.clone()).unwrap_or_default(),
             topology,
         })
     }
@@ -197,8 +267,7 @@ impl HoldingQueues {
         let exchanges = parts.exchanges.iter().map(Request::DeclareExchange);
         let queues = (parts.queues.iter()).map(|it| Request::DeclareQueue(it, Lifetime::default()));
         let bindings = parts.bindings.iter().map(Request::Bind);
-        let requests = Vec::from_iter(exchanges.chain(queues).chain(bindings));
-        for request in requests.into_iter().filter(|_| self.declares) {
+        for request in Vec::from_iter(exchanges.chain(queues).chain(bindings)) {
             let declared = self.ask(request).await;
             declared.map_err(|error| error.context("cannot declare the holding queue"))?;
         }

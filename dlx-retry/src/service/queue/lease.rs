@@ -11,7 +11,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::ManagedQueue;
 use crate::model::{Error, ErrorKind};
@@ -82,9 +82,12 @@ pub(super) async fn keep(queue: &ManagedQueue) {
             Round::Busy => began + interval * fastrand::u32(..turns),
         };
         began = queue.group.next_visit(pause);
-        match round {
-            Round::QueuesWithMessages => drop(timeout_at(began, rounds.until_busy()).await),
-            _ => sleep_until(began).await,
+        tokio::select! {
+            biased;
+            () = sleep_until(began) => {}
+            () = rounds.until_busy(), if round == Round::QueuesWithMessages => {}
+            // Someone else may have declared it long ago, and declaring doesn't count as using it.
+            () = queue.chosen.added.notified() => {}
         }
         began = began.min(Instant::now());
         round = match rounds.begin() {

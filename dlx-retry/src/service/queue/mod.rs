@@ -1,13 +1,14 @@
 //! A work queue on a live broker: its connections, and keeping its topology in repair.
 
 mod aside_queue;
+mod chosen;
 mod declarer;
 mod lease;
 mod ordered_queue;
 mod ownership;
 mod setup;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -19,6 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, info, warn};
 
 use self::aside_queue::AsideState;
+use self::chosen::ChosenState;
 use self::declarer::Declarer;
 use self::ordered_queue::OrderedState;
 use self::ownership::Ownership;
@@ -30,13 +32,10 @@ use super::log_once::LogOnce;
 use super::metrics::Metrics;
 use super::settings::Settings;
 use crate::engine::{Destination, QueueCapabilities};
-use crate::format::schedule::Holding;
-use crate::format::topology::{Parts, ReturnsTo, SideQueue, Topology};
+use crate::format::topology::{Parts, SideQueue, Topology};
 use crate::model::{Counts, Error, ErrorKind, Policy, Queue};
 use crate::support::lock;
-use crate::transport::{
-    Connection, Cooldown, Link, Publish, Sender, Server, Version, pause_after_refusals,
-};
+use crate::transport::{Connection, Link, Publish, Sender, Server, Version, pause_after_refusals};
 
 const FIRST_WITH_LADDER: Version = Version([3, 13, 3]);
 const FIRST_WITH_QUEUE_TIMEOUT: Version = Version([3, 12, 0]);
@@ -64,10 +63,10 @@ pub(crate) struct ManagedQueue {
     declaring: tokio::sync::Mutex<Option<Instant>>,
     /// The time at which the last round trip for `acks_read` began.
     round_trip: tokio::sync::Mutex<Option<Instant>>,
-    holding_refusals: Cooldown,
     repair_wanted: Notify,
     seen_old_broker: AtomicBool,
     aside: AsideState,
+    chosen: ChosenState,
     ordered: OrderedState,
 }
 
@@ -80,8 +79,6 @@ struct State {
     /// Whether the log has named the pieces that the account may not look at.
     hidden_reported: bool,
     ownership: BTreeMap<SideQueue, Ownership>,
-    /// The holding queues that have been used for handlers' chosen delays.
-    chosen: BTreeSet<(Holding, ReturnsTo)>,
 }
 
 impl KeptQueue {
@@ -122,10 +119,10 @@ impl ManagedQueue {
             state: Mutex::default(),
             declaring: tokio::sync::Mutex::default(),
             round_trip: tokio::sync::Mutex::default(),
-            holding_refusals: Cooldown::new(Duration::from_secs(1), Duration::from_secs(60)),
             repair_wanted: Notify::new(),
             seen_old_broker: AtomicBool::new(false),
             aside: AsideState::default(),
+            chosen: ChosenState::default(),
             ordered: OrderedState::default(),
         })
     }
@@ -302,9 +299,7 @@ impl ManagedQueue {
     /// What has been declared on demand, beyond the topology's base.
     fn added_parts(&self) -> Parts {
         let mut parts = self.aside_parts();
-        for (holding, to) in &lock(&self.state).chosen {
-            parts.add(self.topology.holding(*holding, *to));
-        }
+        parts.add(self.chosen_parts());
         parts
     }
 
@@ -401,35 +396,6 @@ impl ManagedQueue {
             *last = Some(Instant::now());
             let _ = timeout(Duration::from_secs(5), self.counts(self.name())).await;
         }
-    }
-
-    /// Declares a holding queue for a chosen delay, the first time that it is needed.
-    pub(crate) async fn provide(&self, holding: Holding, to: ReturnsTo) -> Result<(), Error> {
-        let provided = || {
-            self.topology.has_holding(holding) || lock(&self.state).chosen.contains(&(holding, to))
-        };
-        if provided() {
-            return Ok(());
-        }
-        if !self.group.options.declares {
-            lock(&self.state).chosen.insert((holding, to));
-            return Ok(());
-        }
-        let _one_at_a_time = self.declaring.lock().await;
-        if !provided() {
-            self.holding_refusals.check()?;
-            let mut setup = Setup::new(self.declarer().await?, &self.topology);
-            let declared = Box::pin(setup.parts(&self.topology.holding(holding, to))).await;
-            self.holding_refusals.note(&declared);
-            if let Err(error) = declared {
-                self.control.renew_after(&error).await;
-                return Err(error);
-            }
-            // Only `dlx status` needs it.
-            let _ = Box::pin(setup.parts(&self.topology.sign_of_chosen_delays())).await;
-            lock(&self.state).chosen.insert((holding, to));
-        }
-        Ok(())
     }
 
     pub(crate) fn request_repair(&self) {

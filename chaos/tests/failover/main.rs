@@ -1,12 +1,14 @@
 //! A worker carries on when a node dies under it.
 #![cfg(unix)]
 
+mod new_queues;
+
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use dlx_retry::{Attempt, Consumer, Policy, Publisher, Queue, Status, Worker};
 use dlx_retry_chaos::client::Client;
-use dlx_retry_chaos::cluster::{Cluster, NODES, Timers};
+use dlx_retry_chaos::cluster::{Cluster, Timers};
 use dlx_retry_chaos::wait;
 use dlx_retry_tests::proxy::Proxy;
 use tokio::sync::mpsc;
@@ -87,11 +89,6 @@ async fn a_delayed_message_outlives_its_publisher_and_sigkill_of_every_node() ->
     let (publisher, sent) = (Publisher::connect(urls).await?, Instant::now());
     (publisher.send_after(DELAY, "reminders", "", "order 7")).await?;
     drop(publisher);
-    // A node that is killed before it has saved a new quorum queue's name starts that queue again,
-    // empty. `send_after` doesn't guard against that yet, so this covers only a saved queue.
-    for node in 0..NODES {
-        (cluster.eval(node, "[ok = dets:sync(T) || T <- dets:all()].")).await?;
-    }
     cluster.restart().await?;
 
     let body = timeout(Duration::from_secs(90), handled.recv()).await?;
