@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use dlx_retry::{Address, ParkingLot};
+use dlx_retry::Address;
 
 use crate::exit::{Code, Outcome};
 use crate::terminal;
+use crate::work::session::Session;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Broker")]
 pub(crate) struct Broker {
     /// The broker, or several nodes joined by commas
@@ -15,7 +16,7 @@ pub(crate) struct Broker {
     #[arg(default_value = "amqp://localhost:5672")]
     url: String,
 
-    /// The management API, such as http://localhost:15672, for status, check, plan and replay.
+    /// The management API, such as http://localhost:15672, for patterns, status, ui, check, plan and replay.
     /// The vhost comes from --url, and so does the account unless this names one
     #[arg(long, global = true, value_name = "URL")]
     #[arg(env = "DLX_MANAGEMENT_URL", hide_env_values = true)]
@@ -69,16 +70,14 @@ impl Broker {
             .transpose()
     }
 
-    /// Runs `work` on the open parking lot, and closes that however it ends.
-    pub(crate) async fn with_lot<T>(
+    /// Runs `work`, and closes what it has opened however it ends.
+    pub(crate) async fn with_session<T>(
         &self,
-        queue: &str,
-        work: impl AsyncFnOnce(&mut ParkingLot) -> Outcome<T>,
+        work: impl AsyncFnOnce(&mut Session) -> Outcome<T>,
     ) -> Outcome<T> {
-        let mut lot = ParkingLot::open(self.address()?, queue).await?;
-        warn_if_untested(lot.untested_server());
-        let outcome = work(&mut lot).await;
-        lot.close().await;
+        let mut session = Session::new(self.address()?, Some(warn_if_untested));
+        let outcome = work(&mut session).await;
+        session.close().await;
         outcome
     }
 }

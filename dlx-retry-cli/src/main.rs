@@ -1,19 +1,18 @@
 //! `dlx`: inspects, replays and purges the messages that dlx-retry has parked.
 
 mod audit;
-mod body;
 mod broker;
 mod commands;
 mod exit;
-mod export_file;
-mod filter;
-mod groups;
+mod group_table;
 mod management;
 mod shape;
 mod table;
 mod terminal;
+mod ui;
 mod values;
 mod words;
+mod work;
 
 use std::process::ExitCode;
 
@@ -40,13 +39,15 @@ struct Cli {
 
 const EXAMPLES: &str = "\
 QUEUE is always the work queue. In an incident:
+  dlx status --management URL                   every work queue, the worst first
   dlx list orders                               what is parked, in groups
   dlx show orders 3f2a91c07be45d18              one message
-  dlx replay orders --group 5d1c0e77 --rate 50  send one group back";
+  dlx replay orders --group 5d1c0e77 --rate 50  send one group back
+  dlx list --dlq billing_error                  a dead-letter queue that isn't ours";
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show the depths of a work queue, its holding queues and its parking lot
+    /// Show one line for each work queue, or for one the depths of all its queues
     Status(status::Args),
     /// Group the parked messages by what went wrong, or export them
     List(list::Args),
@@ -56,6 +57,8 @@ enum Command {
     Replay(replay::Args),
     /// Delete parked messages
     Purge(purge::Args),
+    /// Serve a page for the same work, on this machine only
+    Ui(ui::Args),
     /// Print the queues, exchanges and bindings that a worker declares, and the policy that
     /// shields them; needs no broker
     Plan(plan::Args),
@@ -87,6 +90,7 @@ async fn run(
         Command::Show(args) => show::run(args, &broker, json).await,
         Command::Replay(args) => replay::run(args, &broker, json).await,
         Command::Purge(args) => purge::run(args, &broker, json).await,
+        Command::Ui(args) => ui::run(args, broker, json).await,
         Command::Plan(args) => plan::run(&args, &broker, json),
         Command::Check(args) => check::run(&args, &broker, json).await,
         Command::Completions { shell } => {

@@ -10,6 +10,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio_util::sync::CancellationToken;
 
 use crate::exit::{Code, Outcome};
+use crate::work::reading::Progress;
 
 /// What a shell reports for a process that Ctrl-C ended.
 const INTERRUPTED: i32 = 130;
@@ -82,7 +83,8 @@ pub(crate) fn catch_interrupt() -> Outcome<CancellationToken> {
 /// Runs a scan, which is to break once the token is cancelled. Ending the process in the middle of
 /// one could leave messages parked twice.
 pub(crate) async fn scanning<T>(
-    scan: impl AsyncFnOnce(&CancellationToken) -> Outcome<T>,
+    doing: &'static str,
+    scan: impl AsyncFnOnce(&Progress) -> Outcome<T>,
 ) -> Outcome<T> {
     let stop = catch_interrupt()?;
     let stopped = stop.clone().cancelled_owned();
@@ -92,7 +94,12 @@ pub(crate) async fn scanning<T>(
         tokio::time::sleep(SCAN_GRACE).await;
         std::process::exit(INTERRUPTED);
     });
-    let outcome = scan(&stop).await;
+    let (bar, scanning) = (progress(doing, 0), stop.clone());
+    let outcome = scan(&Progress {
+        bar,
+        stop: scanning,
+    })
+    .await;
     catching().token = None;
     match outcome {
         Ok(_) if stop.is_cancelled() => Err(Code::Unfinished.because("interrupted")),

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use dlx_retry::Reason;
 use dlx_retry_syntax::parse_duration;
 
-use crate::groups::GroupId;
+use crate::work::groups::GroupId;
 
 const REASONS: [Reason; 14] = [
     Reason::Exhausted,
@@ -32,6 +32,12 @@ pub(crate) fn reason(text: &str) -> Result<Reason, String> {
 
 pub(crate) fn group(text: &str) -> Result<GroupId, String> {
     GroupId::parse(text).ok_or("a group is the 8 hex digits that `dlx list` shows".into())
+}
+
+pub(crate) fn header(text: &str) -> Result<(String, String), String> {
+    let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
+    let (name, value) = pair.ok_or("write a name and a value, such as tenant=acme")?;
+    Ok((name.into(), value.into()))
 }
 
 /// Messages a second.

@@ -11,6 +11,16 @@ pub(crate) fn number(number: u64) -> String {
     indicatif::HumanCount(number).to_string()
 }
 
+/// `unknown` stands for a count that there isn't.
+pub(crate) fn count(count: Option<u64>, unknown: &str) -> String {
+    count.map_or(unknown.into(), number)
+}
+
+pub(crate) fn change(change: i64) -> String {
+    let sign = ["-", "±", "+"][(change.signum() + 1) as usize];
+    format!("{sign}{}", number(change.unsigned_abs()))
+}
+
 pub(crate) fn messages(count: u64) -> String {
     let plural = if count == 1 { "" } else { "s" };
     format!("{} message{plural}", number(count))

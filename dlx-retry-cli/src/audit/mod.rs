@@ -18,7 +18,7 @@ mod work_queue;
 use dlx_retry::{Role, Topology};
 use serde::Serialize;
 
-pub(crate) use self::replay::{Limits, Waiting, limits, waiting};
+pub(crate) use self::replay::{Waiting, limits, waiting};
 pub(crate) use self::shield::Shield;
 use self::target::{Object, Target};
 use crate::management::Snapshot;

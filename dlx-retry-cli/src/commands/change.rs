@@ -3,27 +3,31 @@
 use std::time::{Duration, SystemTime};
 
 use dlx_retry::ParkingLot;
-use dlx_retry::parking_lot::{Ending, Parked, Report, Run, Selection};
+use dlx_retry::parking_lot::{Report, Run};
 use dlx_retry_syntax::parse_duration;
 use indicatif::ProgressBar;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use crate::exit::{Code, Exit, Outcome};
-use crate::filter::Filter;
-use crate::groups::Groups;
-use crate::{terminal, words};
+use crate::work::choice::{self, Choice, Goal, Way};
+use crate::work::ending::{self, Ended};
+use crate::work::filter::Filter;
+use crate::work::groups::Groups;
+use crate::work::lot::{Lot, Lots};
+use crate::work::session::Session;
+use crate::{group_table, terminal, words};
 
 #[derive(clap::Args)]
 pub(super) struct Change {
-    /// The work queue
-    pub(super) queue: String,
+    #[command(flatten)]
+    pub(super) lots: Lots,
 
     /// Every parked message
     #[arg(long, conflicts_with_all = Filter::NAMES)]
     pub(super) all: bool,
 
-    /// At most this many, from the front
+    /// At most this many in all, from the front
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub(super) limit: Option<u64>,
 
@@ -51,6 +55,24 @@ pub(super) struct Verb {
     pub(super) done: &'static str,
 }
 
+/// A change that has been agreed to.
+pub(super) struct Task<'a> {
+    change: &'a Change,
+    verb: &'static Verb,
+    json: bool,
+    has_several_parts: bool,
+    stop: CancellationToken,
+    /// The first failure, which gives the exit code. The other parts are still tried.
+    outcome: Outcome,
+}
+
+/// The work on one part of it.
+pub(super) struct Step {
+    hold: Option<Duration>,
+    stop: CancellationToken,
+    bar: ProgressBar,
+}
+
 impl Change {
     /// Refuses, before any work, what could not go ahead.
     pub(super) fn check(&self, chosen_otherwise: bool) -> Outcome {
@@ -65,45 +87,37 @@ impl Change {
         Ok(())
     }
 
-    pub(super) async fn select(&self, lot: &mut ParkingLot) -> Outcome<(Selection, Groups)> {
-        let bar = terminal::progress("Counting", lot.depth().await?);
-        let (mut groups, mut unseen) = (Groups::default(), self.filter.id.clone());
-        let selecting = select(lot, self.limit, |message| {
-            bar.inc(1);
-            unseen.retain(|id| *id != message.id);
-            let matches = self.filter.matches(message);
-            if matches {
-                groups.add(message);
-            }
-            matches
-        });
-        let selection = selecting.await?;
-        match unseen.first() {
-            Some(id) if self.limit != Some(selection.len()) => {
-                Err(Code::NotFound.because(format!(
-                    "no message in '{}.parked' has the id {id}; nothing was changed",
-                    self.queue
-                )))
-            }
-            _ => Ok((selection, groups)),
-        }
+    pub(super) async fn choose(
+        &self,
+        session: &mut Session,
+        lots: &[Lot],
+        goal: Goal<'_>,
+    ) -> Outcome<Choice> {
+        terminal::scanning("Counting", async |progress| {
+            choice::choose(session, lots, (&self.filter, self.limit), goal, progress).await
+        })
+        .await
     }
 
     /// Shows what was chosen and asks. Gives `None` if there is nothing more to do.
     pub(super) fn propose(
         &self,
         verb: &'static Verb,
-        count: u64,
+        parts: &[(&Way, u64)],
         groups: &Groups,
         how: &str,
         json: bool,
     ) -> Outcome<Option<Task<'_>>> {
+        let count = parts.iter().map(|(_, count)| count).sum();
         let what = words::safe(&format!("{} {}{how}", verb.plain, words::messages(count)));
-        let table = (groups.total > 0).then(|| groups.table(SystemTime::now()) + "\n\n");
-        let table = table.unwrap_or_default();
+        let table = || group_table::text(groups, false, SystemTime::now()) + "\n\n";
+        let table = (groups.total > 0).then(table).unwrap_or_default();
         if self.dry_run || count == 0 {
+            let print_json = |(way, count): &(&Way, u64)| {
+                terminal::print_json(&self.result(way, *count, &Ended::default()))
+            };
             let printed = if json {
-                terminal::print_json(&self.result(count, &Report::default(), "finished"))
+                parts.iter().try_for_each(print_json)
             } else if count == 0 {
                 terminal::print(format!("There is nothing to {}.", verb.plain))
             } else {
@@ -119,51 +133,106 @@ impl Change {
         Ok(Some(Task {
             change: self,
             verb,
-            count,
             json,
+            has_several_parts: parts.len() > 1,
             stop: terminal::catch_interrupt()?,
-            bar: terminal::progress(verb.doing, count),
+            outcome: Ok(()),
         }))
     }
 
-    fn result(&self, selected: u64, report: &Report, ending: &str) -> serde_json::Value {
-        json!({
-            "queue": self.queue, "dry_run": self.dry_run, "selected": selected,
+    fn result(&self, way: &Way, selected: u64, ended: &Ended) -> serde_json::Value {
+        let report = &ended.report;
+        let mut result = json!({
+            "queue": way.lot.name(), "dry_run": self.dry_run, "selected": selected,
             "done": report.done, "left": report.left, "too_large": report.too_large,
-            "newly_parked": report.newly_parked, "paced": report.paced, "ending": ending,
-        })
+            "newly_parked": report.newly_parked, "paced": report.paced, "ending": ended.word,
+        });
+        if way.lot.is_foreign() {
+            result["to"] = json!(way.to);
+        }
+        result
     }
 }
 
-/// As [`ParkingLot::select`], and Ctrl-C stops it cleanly.
-pub(super) async fn select(
-    lot: &mut ParkingLot,
-    limit: Option<u64>,
-    wanted: impl FnMut(&Parked) -> bool,
-) -> Outcome<Selection> {
-    terminal::scanning(async |stop| {
-        let selecting = lot.select_until(limit, wanted, || stop.is_cancelled());
-        Ok(selecting.await?)
-    })
-    .await
-}
-
-/// A change that has been agreed to.
-pub(super) struct Task<'a> {
-    change: &'a Change,
-    verb: &'static Verb,
-    count: u64,
-    json: bool,
-    stop: CancellationToken,
-    bar: ProgressBar,
-}
-
 impl Task<'_> {
+    /// Has `act` deal with one part, and reports on it.
+    pub(super) async fn take(
+        &mut self,
+        session: &mut Session,
+        way: &Way,
+        count: u64,
+        act: impl AsyncFnOnce(&mut ParkingLot, &Step) -> Result<Report, dlx_retry::Error>,
+    ) {
+        let step = Step {
+            hold: self.change.hold,
+            stop: self.stop.clone(),
+            bar: terminal::progress(self.verb.doing, count),
+        };
+        let ended = if count == 0 {
+            Ended::default()
+        } else if self.stop.is_cancelled() {
+            Ended::before_it_began()
+        } else {
+            let result = async { Ok(act(session.open(&way.lot).await?, &step).await?) };
+            Ended::of(result.await, way, count, step.bar.position())
+        };
+        let took = words::span(step.bar.elapsed().as_secs());
+        drop(step);
+        let printed = self.report(way, count, &ended, &took);
+        let outcome = match ended.exit {
+            Some(mut exit) if self.has_several_parts => {
+                exit.message = format!("{}: {}", ending::name_of(way), exit.message);
+                Err(exit)
+            }
+            exit => exit.map_or(printed, Err),
+        };
+        self.note(outcome);
+    }
+
+    pub(super) fn finish(self) -> Outcome {
+        self.outcome
+    }
+
+    fn note(&mut self, outcome: Outcome) {
+        let Err(exit) = outcome else { return };
+        match &self.outcome {
+            Ok(())
+            | Err(Exit {
+                code: Code::PipeClosed,
+                ..
+            }) => self.outcome = Err(exit),
+            Err(_) if self.stop.is_cancelled() && exit.code == Code::Unfinished => {}
+            Err(_) => drop(exit.report()),
+        }
+    }
+
+    fn report(&self, way: &Way, count: u64, ended: &Ended, took: &str) -> Outcome {
+        let report = &ended.report;
+        let printed = if self.json {
+            terminal::print_json(&self.change.result(way, count, ended))
+        } else if count == 0 {
+            Ok(())
+        } else {
+            let name = self.has_several_parts.then(|| ending::name_of(way) + ": ");
+            let (name, done) = (name.unwrap_or_default(), self.verb.done);
+            let part = ending::part_of(report.done, count);
+            terminal::print(words::safe(&format!("{name}{done} {part} in {took}.")))
+        };
+        if ended.exit.is_none() && report.newly_parked > 0 {
+            let parked = words::number(report.newly_parked);
+            terminal::tell(format!("Newly parked meanwhile: {parked}."));
+        }
+        printed
+    }
+}
+
+impl Step {
     pub(super) fn run(&self) -> Run<'_> {
         let (before, mut last) = (self.bar.position(), Report::default());
         let observe = move |report: &Report| {
             self.bar.set_position(before + report.done);
-            for note in news(&last, report) {
+            let is_news = |note: &&str| !ending::notes(&last).any(|it| it == *note);
+            for note in ending::notes(report).filter(is_news) {
                 self.bar.suspend(|| terminal::tell(note));
             }
             last = *report;
@@ -171,119 +240,9 @@ impl Task<'_> {
         let run = Run::default()
             .progress(observe)
             .until(self.stop.cancelled());
-        match self.change.hold {
+        match self.hold {
             Some(hold) => run.hold(hold),
             None => run,
         }
     }
-
-    pub(super) fn finish(self, result: Result<Report, dlx_retry::Error>) -> Outcome {
-        let mut report = result.clone().unwrap_or_default();
-        report.done = self.bar.position();
-        let took = words::span(self.bar.elapsed().as_secs());
-        self.bar.finish_and_clear();
-        let (ending, exit) = match result {
-            Ok(_) => self.ending(&report),
-            Err(error) => ("failed", Some(Exit::from(error))),
-        };
-        let printed = if self.json {
-            terminal::print_json(&self.change.result(self.count, &report, ending))
-        } else {
-            let part = if report.done == self.count {
-                String::new()
-            } else {
-                format!("{} of ", words::number(report.done))
-            };
-            let (done, all) = (self.verb.done, words::messages(self.count));
-            terminal::print(format!("{done} {part}{all} in {took}."))
-        };
-        if exit.is_none() && report.newly_parked > 0 {
-            let parked = words::number(report.newly_parked);
-            terminal::tell(format!("Newly parked meanwhile: {parked}."));
-        }
-        exit.map_or(printed, Err)
-    }
-
-    fn ending(&self, report: &Report) -> (&'static str, Option<Exit>) {
-        let gone = self.count.saturating_sub(report.done + report.left);
-        let (ending, why) = match report.ending {
-            Ending::Finished if report.too_large > 0 => (
-                "finished",
-                format!(
-                    "left {} unsent, {} of them over the broker's max_message_size; raise that, or \
-                     shorten them in an export for `dlx replay --from`",
-                    words::messages(report.left),
-                    words::number(report.too_large)
-                ),
-            ),
-            Ending::Finished if report.left > 0 => (
-                "finished",
-                format!(
-                    "left {} parked that cannot be sent unchanged; see `dlx list {}`, and mend an \
-                 export for `dlx replay --from`",
-                    words::messages(report.left),
-                    words::shell(&self.change.queue)
-                ),
-            ),
-            Ending::Finished if gone > 0 => (
-                "finished",
-                format!(
-                    "{} left the parking lot by other means",
-                    words::messages(gone)
-                ),
-            ),
-            Ending::Finished => return ("finished", None),
-            Ending::ParkedAgain => (
-                "parked_again",
-                format!(
-                    "{} were parked meanwhile, so the replayed ones are probably failing again, \
-                     or expiring, or a policy is pushing them out. The rest are still parked; --keep-going replays them regardless",
-                    words::messages(report.newly_parked)
-                ),
-            ),
-            Ending::Stalled => (
-                "stalled",
-                format!(
-                    "no consumer of {} has room for a message, so the rest were not sent. See to \
-                     the workers and replay again, with a longer --patience if their jobs are slow",
-                    self.change.queue
-                ),
-            ),
-            Ending::InDoubt => (
-                "in_doubt",
-                format!(
-                    "no consumer was seen to take a copy from {}, which may have dropped it. It \
-                     counts as not replayed, though it may have been handled, and the rest were \
-                     not sent. Give the account read permission on the queue. If it has a single \
-                     active consumer, use a --rate that the consumer keeps up with, or lift the \
-                     queue's limits. With none, --management or --assume-safe gives full speed",
-                    self.change.queue
-                ),
-            ),
-            _ => ("interrupted", "interrupted; the rest are untouched".into()),
-        };
-        (ending, Some(Code::Unfinished.because(why)))
-    }
-}
-
-/// What an operator should hear of between one report and the next.
-fn news(last: &Report, now: &Report) -> impl Iterator<Item = &'static str> {
-    let notes = [
-        (
-            now.paced && !last.paced,
-            "The queue may drop what waits in it, so this goes only as fast as it is consumed.",
-        ),
-        (
-            now.waiting && !last.waiting,
-            "Waiting for a consumer to have room for the next message.",
-        ),
-        (
-            now.blocked && !last.blocked,
-            "The broker has a memory or disk alarm; waiting for it to end.",
-        ),
-    ];
-    notes
-        .into_iter()
-        .filter(|(new, _)| *new)
-        .map(|(_, note)| note)
 }

@@ -4,29 +4,38 @@ use std::io::{self, IsTerminal};
 use std::ops::ControlFlow;
 use std::time::SystemTime;
 
-use dlx_retry::ParkingLot;
-use indicatif::ProgressBar;
-use tokio_util::sync::CancellationToken;
+use console::{style, truncate_str};
+use dlx_retry::parking_lot::Parked;
+use indicatif::ProgressDrawTarget;
 
 use crate::broker::Broker;
 use crate::exit::Outcome;
-use crate::filter::Filter;
-use crate::groups::Groups;
-use crate::{terminal, words};
+use crate::work::filter::Filter;
+use crate::work::groups::Groups;
+use crate::work::lot::{Lot, Lots, describe};
+use crate::work::reading::{self, Coverage, Extent, HIDDEN};
+use crate::{group_table, terminal, words};
+
+/// The most of an error that one line of `--each` shows.
+const ERROR_WIDTH: usize = 160;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The work queue
-    queue: String,
+    #[command(flatten)]
+    lots: Lots,
 
-    /// Read every message, not a sample
+    /// Read every message, even of more than 50,000; a filter implies it
     #[arg(long)]
     all: bool,
 
-    /// How many messages to read, from the front
-    #[arg(long, value_name = "N", default_value_t = 1000, conflicts_with_all = ["all", "bodies"])]
+    /// Read only this many of each queue, from the front
+    #[arg(long, value_name = "N", conflicts_with_all = ["all", "bodies"])]
     #[arg(value_parser = clap::value_parser!(u64).range(1..))]
-    sample: u64,
+    sample: Option<u64>,
+
+    /// One line for each message, not for each group; implies --all
+    #[arg(long)]
+    each: bool,
 
     /// Export whole messages, for `dlx replay --from`; implies --json and --all
     #[arg(long)]
@@ -36,80 +45,121 @@ pub(crate) struct Args {
     filter: Filter,
 }
 
-pub(super) const HIDDEN: &str = "More may be parked: a `delayed-retry-type` policy hides a message for a \
-    while after it is requeued, as it is by a look that cannot copy it. `dlx check` names any such policy.";
-
 pub(crate) async fn run(args: Args, broker: &Broker, json: bool) -> Outcome {
-    let json = json || args.bodies;
-    let (parked, read, groups) = broker
-        .with_lot(&args.queue, async |lot| {
-            let found = terminal::scanning(async |stop| read(lot, &args, json, stop).await).await?;
-            if lot.may_hide_messages().await? {
-                terminal::tell(HIDDEN);
+    let (lots, json) = (args.lots.resolve(broker)?, json || args.bodies);
+    let extent = match args.sample {
+        Some(count) => Extent::First(count),
+        None if args.all || args.bodies || args.each || !args.filter.is_empty() => Extent::All,
+        None => Extent::AllIfQuick,
+    };
+    let (mut groups, mut printed, mut each) = (Groups::default(), Ok(()), Each::new(&lots));
+    let visit = |lot: &Lot, message: Parked| {
+        if args.filter.matches(&message) {
+            groups.add(lot, &message);
+            if args.bodies {
+                printed = terminal::print(message.to_json());
+            } else if json {
+                printed = terminal::print(message.to_json_without_body());
+            } else if args.each {
+                printed = terminal::print(each.line(&message));
             }
-            Ok(found)
+        }
+        match printed {
+            Ok(()) => ControlFlow::Continue(()),
+            Err(_) => ControlFlow::Break(()),
+        }
+    };
+    let read = broker.with_session(async |session| {
+        terminal::scanning("Reading", async |progress| {
+            if (json || args.each) && io::stdout().is_terminal() {
+                progress.bar.set_draw_target(ProgressDrawTarget::hidden());
+            }
+            reading::read(session, &lots, extent, progress, visit).await
         })
-        .await?;
-    let coverage = coverage(&args, parked, read, groups.total);
-    if json {
-        if read < parked {
-            terminal::tell(coverage);
+        .await
+    });
+    let coverage = read.await?;
+    printed?;
+    if coverage.may_hide_messages {
+        terminal::tell(HIDDEN);
+    }
+    let summary = summary(&args, &lots, coverage, groups.total);
+    if json || args.each {
+        if coverage.is_a_sample() || !json {
+            terminal::tell(summary);
         }
         return Ok(());
     }
-    terminal::print(coverage)?;
+    terminal::print(summary)?;
     if groups.total > 0 {
-        terminal::print(format!("\n{}", groups.table(SystemTime::now())))?;
+        let table = group_table::text(&groups, coverage.is_a_sample(), SystemTime::now());
+        terminal::print(format!("\n{table}"))?;
     }
-    match groups.unreadable_note(&args.queue) {
+    match groups.unreadable_note() {
         Some(note) => terminal::print(format!("\n{note}")),
         None => Ok(()),
     }
 }
 
-/// Gives how many messages are parked, how many were read, and the groups of those that match.
-async fn read(
-    lot: &mut ParkingLot,
-    args: &Args,
-    json: bool,
-    stop: &CancellationToken,
-) -> Outcome<(u64, u64, Groups)> {
-    let parked = lot.depth().await?;
-    let limit = (!args.all && !args.bodies).then_some(args.sample);
-    let bar = if json && io::stdout().is_terminal() {
-        ProgressBar::hidden()
-    } else {
-        terminal::progress("Reading", parked.min(limit.unwrap_or(parked)))
-    };
-    let (mut groups, mut printed) = (Groups::default(), Ok(()));
-    lot.scan(|message| {
-        bar.inc(1);
-        if args.filter.matches(&message) {
-            groups.add(&message);
-            if args.bodies {
-                printed = terminal::print(message.to_json());
-            } else if json {
-                printed = terminal::print(message.to_json_without_body());
-            }
-        }
-        if printed.is_err() || stop.is_cancelled() || Some(bar.position()) == limit {
-            ControlFlow::Break(())
-        } else {
-            ControlFlow::Continue(())
-        }
-    })
-    .await?;
-    printed.map(|()| (parked, bar.position(), groups))
-}
-
-fn coverage(args: &Args, parked: u64, read: u64, matched: u64) -> String {
-    let mut text = format!("{}.parked holds {}.", args.queue, words::messages(parked));
-    if read < parked {
-        let read = words::number(read);
-        text += &format!(" This is a sample of the first {read}; --all reads them all.");
+fn summary(args: &Args, lots: &[Lot], coverage: Coverage, matched: u64) -> String {
+    let verb = if lots.len() == 1 { "holds" } else { "hold" };
+    let (queues, messages) = (describe(lots), words::messages(coverage.parked));
+    let mut text = format!("{queues} {verb} {messages}.");
+    if coverage.is_a_sample() {
+        let read = words::number(coverage.read);
+        text += &match lots.len() {
+            1 => format!(" This is a sample of the first {read}; --all reads them all."),
+            _ => format!(" This is a sample of {read}, from the fronts; --all reads them all."),
+        };
     }
     if !args.filter.is_empty() {
         text += &format!(" The filters match {}.", words::number(matched));
     }
     words::safe(&text)
+}
+
+/// Lines that are printed as they come, so their widths are fixed beforehand.
+struct Each {
+    /// Zero if every message is of the one queue that was named.
+    queue_width: usize,
+    has_heading: bool,
+}
+
+impl Each {
+    fn new(lots: &[Lot]) -> Self {
+        let widths = lots.iter().map(|lot| lot.name().chars().count().max(5) + 2);
+        let is_plain = matches!(lots, [Lot::Ours(_)]);
+        Self {
+            queue_width: widths.max().filter(|_| !is_plain).unwrap_or(0),
+            has_heading: false,
+        }
+    }
+
+    fn line(&mut self, message: &Parked) -> String {
+        let width = self.queue_width;
+        let columns = |[id, age, reason, queue, key, error]: [&str; 6]| {
+            let queue = if width == 0 {
+                String::new()
+            } else {
+                format!("{queue}  ")
+            };
+            words::safe(&format!(
+                "{id:16}  {age:>4}  {reason:14}  {queue:width$}{key:20}  {error}"
+            ))
+        };
+        let age = (message.parked_at).map_or("?".into(), |at| words::age(at, SystemTime::now()));
+        let line = columns([
+            &message.id.to_string(),
+            &age,
+            message.reason.as_str(),
+            &message.queue,
+            &message.routing_key,
+            &truncate_str(&words::safe(&message.error), ERROR_WIDTH, "…"),
+        ]);
+        if std::mem::replace(&mut self.has_heading, true) {
+            return line;
+        }
+        let heading = columns(["ID", "AGE", "REASON", "QUEUE", "ROUTING KEY", "ERROR"]);
+        format!("{}\n{line}", style(heading).bold())
+    }
 }

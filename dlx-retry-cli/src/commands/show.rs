@@ -1,27 +1,26 @@
 //! `dlx show`
 
 use std::fmt::Write;
-use std::ops::ControlFlow;
 use std::time::SystemTime;
 
 use console::style;
-use dlx_retry::ParkingLot;
-use dlx_retry::parking_lot::{Id, Parked};
-use serde_json::Value;
-use tokio_util::sync::CancellationToken;
+use dlx_retry::parking_lot::Id;
 
 use crate::broker::Broker;
 use crate::exit::{Code, Outcome};
-use crate::groups::{GroupId, unreadable_remedy};
-use crate::{body, terminal, words};
+use crate::work::groups::unreadable_remedy;
+use crate::work::lot::Lots;
+use crate::work::{body, details, reading};
+use crate::{terminal, words};
 
 #[derive(clap::Args)]
+#[command(
+    override_usage = "dlx show [OPTIONS] <QUEUE>... <ID>\n       dlx show [OPTIONS] --dlq <NAME> <ID>"
+)]
+#[command(mut_arg("queues", |it| it.help("Where to look, as for `dlx list`, and then the message's id, from there or from a worker's log")))]
 pub(crate) struct Args {
-    /// The work queue
-    queue: String,
-
-    /// The message's id, from `dlx list`
-    id: Id,
+    #[command(flatten)]
+    lots: Lots,
 
     /// Show the stored bytes in hex, even if they are text
     #[arg(long)]
@@ -34,27 +33,31 @@ pub(crate) struct Args {
 
 const BODY_SHOWN: usize = 16 << 10;
 
-pub(crate) async fn run(args: Args, broker: &Broker, json: bool) -> Outcome {
-    let found = broker
-        .with_lot(&args.queue, async |lot| {
-            terminal::scanning(async |stop| find(lot, args.id, stop).await).await
-        })
-        .await?;
-    let message = found.ok_or_else(|| {
-        Code::NotFound.because(format!(
-            "no message in '{}.parked' has the id {}; one that is parked again gets a new id",
-            args.queue, args.id
-        ))
+pub(crate) async fn run(mut args: Args, broker: &Broker, json: bool) -> Outcome {
+    let last = args.lots.queues.pop().unwrap_or_default();
+    let id: Id = last.parse().map_err(|error| {
+        Code::Usage.because(format!("end with the message's id, not '{last}': {error}"))
     })?;
+    let lots = args.lots.resolve(broker)?;
+    let found = broker.with_session(async |session| {
+        terminal::scanning("Searching", async |it| {
+            reading::find(session, &lots, id, it).await
+        })
+        .await
+    });
+    let (lot, message) = found.await?;
     if json {
         return terminal::print(message.to_json());
     }
     let limit = if args.full { usize::MAX } else { BODY_SHOWN };
     let (title, body) = body::describe(&message, args.hex, limit);
     let sections = [
-        ("Message".into(), history(&message, SystemTime::now())),
+        (
+            "Message".into(),
+            aligned(details::history(&message, SystemTime::now())),
+        ),
         ("Error".into(), vec![message.error.clone()]),
-        ("Properties".into(), properties(&message)),
+        ("Properties".into(), aligned(details::properties(&message))),
         (title, body),
     ];
     let sections = sections.iter().map(|(title, lines)| {
@@ -66,7 +69,7 @@ pub(crate) async fn run(args: Args, broker: &Broker, json: bool) -> Outcome {
     });
     terminal::print(sections.collect::<Vec<_>>().join("\n\n"))?;
     if !message.is_readable() {
-        let remedy = unreadable_remedy(&args.queue);
+        let remedy = unreadable_remedy(&lot);
         terminal::print(format!(
             "\nBytes that are not UTF-8 are shown as ?. {remedy}"
         ))?;
@@ -74,83 +77,14 @@ pub(crate) async fn run(args: Args, broker: &Broker, json: bool) -> Outcome {
     Ok(())
 }
 
-async fn find(lot: &mut ParkingLot, id: Id, stop: &CancellationToken) -> Outcome<Option<Parked>> {
-    let bar = terminal::progress("Searching", lot.depth().await?);
-    let mut found = None;
-    let scanned = lot.scan(|message| {
-        bar.inc(1);
-        found = Some(message).filter(|message| message.id == id);
-        if found.is_some() || stop.is_cancelled() {
-            ControlFlow::Break(())
-        } else {
-            ControlFlow::Continue(())
-        }
-    });
-    scanned.await?;
-    if found.is_none() && lot.may_hide_messages().await? {
-        bar.suspend(|| terminal::tell(super::list::HIDDEN));
-    }
-    Ok(found)
-}
-
-fn history(message: &Parked, now: SystemTime) -> Vec<String> {
-    let time = |time| words::time(time, now);
-    let exchange = match message.exchange.as_str() {
-        "" => "(default)",
-        name => name,
-    };
-    let facts = [
-        ("id", Some(message.id.to_string())),
-        ("group", Some(GroupId::of(&message.group()).to_string())),
-        ("exchange", Some(exchange.into())),
-        ("routing key", Some(message.routing_key.clone())),
-        ("reason", Some(message.reason.to_string())),
-        ("kind", message.kind.clone()),
-        ("failed attempts", Some(message.attempts.to_string())),
-        ("first failure", message.first_failure.map(time)),
-        ("parked", message.parked_at.map(time)),
-        ("route", message.route.clone()),
-        ("handler", message.handler.clone()),
-        ("host", message.host.clone()),
-        ("dropped headers", message.dropped_headers.clone()),
-    ];
-    let deaths = message.deaths.iter().map(|death| {
-        let account = format!("{} in {}, count {}", death.reason, death.queue, death.count);
-        ("dead-lettered", account)
-    });
-    let known = facts
-        .into_iter()
-        .filter_map(|(name, value)| Some((name, value?)));
-    aligned(known.chain(deaths).collect())
-}
-
-/// In the export's notation, which shows each header's type.
-fn properties(message: &Parked) -> Vec<String> {
-    let line: Value = serde_json::from_str(&message.to_json_without_body()).unwrap_or_default();
-    let entries = |object: &Value| object.as_object().cloned().unwrap_or_default();
-    let mut properties = entries(&line["properties"]);
-    let headers = entries(&properties.remove("headers").unwrap_or_default());
-    let headers = headers
-        .into_iter()
-        .map(|(name, value)| (format!("header {name}"), value));
-    let shown = properties.into_iter().chain(headers);
-    let shown: Vec<_> = shown
-        .map(|(name, value)| match value {
-            Value::String(text) => (name, text),
-            other => (name, other.to_string()),
-        })
-        .collect();
-    if shown.is_empty() {
+fn aligned(pairs: Vec<(String, String)>) -> Vec<String> {
+    if pairs.is_empty() {
         return vec!["(none)".into()];
     }
-    aligned(shown)
-}
-
-fn aligned(pairs: Vec<(impl AsRef<str>, String)>) -> Vec<String> {
-    let names = pairs.iter().map(|(name, _)| name.as_ref().chars().count());
+    let names = pairs.iter().map(|(name, _)| name.chars().count());
     let width = names.max().unwrap_or(0);
     pairs
         .iter()
-        .map(|(name, value)| format!("{:width$}  {value}", name.as_ref()))
+        .map(|(name, value)| format!("{name:width$}  {value}"))
         .collect()
 }

@@ -16,7 +16,8 @@ pub(crate) use self::policy::{Definition, Layer, Policy};
 use crate::broker::Broker;
 use crate::exit::{Code, Outcome};
 
-const QUEUE_COLUMNS: &str = "?columns=name,type,durable,auto_delete,exclusive,arguments,policy,\
+/// Where statistics are off, the broker counts messages only if it is asked to.
+const QUEUE_COLUMNS: &str = "?enable_queue_totals=true&columns=name,type,durable,auto_delete,exclusive,arguments,policy,\
     effective_policy_definition,operator_policy,consumers,messages,messages_ready,\
     messages_unacknowledged,messages_dlx,messages_delayed";
 
@@ -38,14 +39,9 @@ impl Management {
         self.client.list("queues", QUEUE_COLUMNS)
     }
 
-    /// Refuses a name that has no parking lot.
-    pub(crate) fn require<'a>(&self, queues: &[Queue], work: &'a str) -> Outcome<&'a str> {
-        let family = family(queues, work);
-        if family.iter().any(|(role, _)| *role == Role::ParkingLot) {
-            Ok(work)
-        } else {
-            Err(self.unknown(queues, &format!("{work}.parked")))
-        }
+    pub(crate) fn require<'a>(&self, queues: &'a [Queue], name: &str) -> Outcome<&'a Queue> {
+        let found = queues.iter().find(|queue| queue.name == name);
+        found.ok_or_else(|| self.unknown(queues, name))
     }
 
     /// Looks at this vhost, not at the one in `--url`.

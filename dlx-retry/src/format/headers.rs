@@ -42,6 +42,10 @@ pub(crate) const DROPPED: &str = "dlx-retry-dropped-headers";
 pub(crate) const DEATHS: &str = "dlx-retry-deaths";
 /// On any fresh copy: a random number, by which the look that made it knows it again.
 pub(crate) const COPIED_BY: &str = "dlx-retry-copied-by";
+/// The start of that name, and of these two, which a copy in someone else's dead-letter queue has.
+pub(crate) const COPIED: &str = "dlx-retry-copied-";
+pub(crate) const COPIED_EXCHANGE: &str = "dlx-retry-copied-exchange";
+pub(crate) const COPIED_USER_ID: &str = "dlx-retry-copied-user-id";
 /// On a parked message whose body is the export of the real one.
 pub(crate) const PACKED: &str = "dlx-retry-packed";
 

@@ -31,9 +31,22 @@ impl Arguments {
     ///
     /// Each wrong guess is an error in the broker's log, so the first is a worker's own default.
     pub(super) async fn read(link: &Link, names: &Names) -> Result<Self, Error> {
-        let mut guess = Self::of_default_queue(names)?;
+        (Self::of_default_queue(names)?.correct(link, &names.work)).await
+    }
+
+    /// The same for a queue that is most likely a plain classic one.
+    pub(super) async fn of_any_queue(link: &Link, queue: &str) -> Result<Self, Error> {
+        let guess = Self {
+            values: [(QUEUE_TYPE.into(), from_text("classic"))].into(),
+            ..Self::default()
+        };
+        guess.correct(link, queue).await
+    }
+
+    async fn correct(self, link: &Link, queue: &str) -> Result<Self, Error> {
+        let mut guess = self;
         for _ in 0..MAX_GUESSES {
-            let Err(refusal) = guess.declare(link, &names.work).await else {
+            let Err(refusal) = guess.declare(link, queue).await else {
                 return Ok(guess);
             };
             match refusal.refusal().and_then(|why| guess.corrected(why)) {

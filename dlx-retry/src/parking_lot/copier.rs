@@ -48,6 +48,13 @@ impl<'a> Copier<'a> {
         if let Some(refusal) = lock(&lot.write_refusal).clone() {
             return Err(refusal);
         }
+        let remember = |error: Error| match error.kind() {
+            ErrorKind::Permission => lock(&lot.write_refusal).insert(error).clone(),
+            _ => error,
+        };
+        if lot.names.is_foreign() {
+            lot.declare_way_back().await.map_err(remember)?;
+        }
         // At a limit on connections, the one that reads has to publish too.
         let (link, connection) = match lot.copying.connection().await {
             Ok(connection) => (lot.copying.clone(), connection),
@@ -68,13 +75,8 @@ impl<'a> Copier<'a> {
             properties: &BasicProperties::default().with_expiration("0".into()),
             mandatory: false,
         };
-        match copier.send(probe).await {
-            Ok(()) => Ok(copier),
-            Err(error) if error.kind() == ErrorKind::Permission => {
-                Err(lock(&lot.write_refusal).insert(error).clone())
-            }
-            Err(error) => Err(error),
-        }
+        copier.send(probe).await.map_err(remember)?;
+        Ok(copier)
     }
 
     /// Copies the messages in order, and acks each original whose copy is confirmed.
@@ -82,7 +84,7 @@ impl<'a> Copier<'a> {
         let mut outcome = Replaced::default();
         let mut waiting = VecDeque::new();
         for taken in messages {
-            match fresh_copy::plain(self.names, &taken.message, Some(walk), self.frame_max()) {
+            match self.copy_of(&taken, Some(walk)) {
                 Some(copy) => waiting.push_back((taken, copy)),
                 None => outcome.left.push(taken),
             }
@@ -132,19 +134,24 @@ impl<'a> Copier<'a> {
     }
 
     /// Parks a copy, if one can be made that any version reads.
-    pub(super) async fn park_unchanged(&self, message: &Parked) -> Result<(), Error> {
-        let copy = fresh_copy::plain(self.names, message, None, self.frame_max());
+    pub(super) async fn park_unchanged(&self, taken: &Taken) -> Result<(), Error> {
+        let copy = self.copy_of(taken, None);
         self.publish(&copy.ok_or_else(uncopyable)?).await
     }
 
     /// Parks a message that is no longer in the parking lot, in whatever form it can.
     pub(super) async fn park(&self, message: &Parked) -> Result<(), Error> {
-        let copy = fresh_copy::plain(self.names, message, None, self.frame_max());
+        let copy = FreshCopy::of(self.names, (message, None), None, self.frame_max());
         let copy = copy.unwrap_or_else(|| fresh_copy::packed(message));
         match self.publish(&copy).await {
             Err(error) if is_full(&error) => self.publish(&copy).await,
             sent => sent,
         }
+    }
+
+    fn copy_of(&self, taken: &Taken, walk: Option<i64>) -> Option<FreshCopy> {
+        let stored = (&taken.message, taken.route.as_ref());
+        FreshCopy::of(self.names, stored, walk, self.frame_max())
     }
 
     fn frame_max(&self) -> usize {

@@ -17,6 +17,8 @@ use crate::support::text::safe_json;
 const FORMAT: u64 = 1;
 /// How much of a line is measured between two checks of its size.
 const PART: usize = 64 << 10;
+/// Windows editors begin a file with a byte order mark, and files get joined.
+const MARK: &str = "\u{feff}";
 
 /// A misspelt field would be an edit that silently had no effect, so it is refused.
 #[derive(Serialize, Deserialize)]
@@ -108,7 +110,8 @@ impl Parked {
 
     /// Reads the next line of an export file, as [`from_json`](Self::from_json) does, and gives
     /// `None` for a blank one or at the end. A line over the limits is refused without being kept
-    /// in memory, and so is one that there isn't the memory to parse.
+    /// in memory, and so is one that there isn't the memory to parse. A message that was
+    /// pretty-printed counts as one line.
     ///
     /// ```
     /// use std::io::{BufRead, Cursor};
@@ -135,8 +138,7 @@ impl Parked {
         file.read_exact(&mut line)?;
         let line = str::from_utf8(&line)
             .map_err(|_| invalid_data("it is not UTF-8; save the file as UTF-8".into()))?;
-        // Windows editors begin a file with a byte order mark, and files get joined.
-        match line.trim_start_matches('\u{feff}').trim() {
+        match line.trim_start_matches(MARK).trim() {
             "" => Ok(None),
             json => Self::from_measured_json(json)
                 .map(Some)
@@ -157,7 +159,7 @@ impl Parked {
             )));
         }
         // The caller knows which line of its file this is.
-        let line = line.map_err(|error| error.to_string().replace("at line 1 column", "at column"));
+        let line = line.map_err(|error| error.replace("at line 1 column", "at column"));
         line.and_then(Line::into_parked).map_err(Error::invalid)
     }
 
@@ -244,15 +246,24 @@ impl Line {
     }
 }
 
-/// Reads past one line and its line break.
+/// Reads past one line and its line break, or past a whole message that was pretty-printed.
 fn measure_line(file: &mut impl BufRead) -> io::Result<Measure> {
     let (mut measure, mut part) = (Measure::default(), Vec::new());
+    let mut is_pretty = None;
     loop {
         part.clear();
         io::Read::take(&mut *file, PART as u64).read_until(b'\n', &mut part)?;
+        let is_pretty = *is_pretty.get_or_insert_with(|| {
+            part.strip_prefix(MARK.as_bytes())
+                .unwrap_or(&part)
+                .trim_ascii()
+                == b"{"
+        });
         measure.feed(&part).map_err(invalid_data)?;
-        if part.last().is_none_or(|last| *last == b'\n') {
-            return Ok(measure);
+        match part.last() {
+            Some(b'\n') if !(is_pretty && measure.is_inside_a_value()) => return Ok(measure),
+            None => return Ok(measure),
+            Some(_) => {}
         }
     }
 }
@@ -262,11 +273,25 @@ fn invalid_data(cause: String) -> io::Error {
 }
 
 /// The deepest headers pass the parser's own limit, so the line's [`Measure`] guards the stack.
-fn parse<T: DeserializeOwned>(json: &str) -> serde_json::Result<T> {
+fn parse<T: DeserializeOwned>(json: &str) -> Result<T, String> {
+    if json.trim_start().starts_with('[') {
+        return Err("it is an array; write one message a line, as `jq -c '.[]'` does".into());
+    }
     let mut parser = serde_json::Deserializer::from_str(json);
     parser.disable_recursion_limit();
-    let value = T::deserialize(&mut parser)?;
-    parser.end().map(|()| value)
+    let value = serde_path_to_error::deserialize(&mut parser).map_err(|error| {
+        match (error.path().to_string().as_str(), error.inner()) {
+            // Writing it out again could round its numbers.
+            ("body", cause) if cause.is_data() => {
+                "body is not a string; JSON goes inside one, as `jq '.body |= tojson'` puts it"
+                    .into()
+            }
+            ("." | "?", cause) => cause.to_string(),
+            (field, cause) => format!("{field}: {cause}"),
+        }
+    })?;
+    parser.end().map_err(|error| error.to_string())?;
+    Ok(value)
 }
 
 /// A time outside the years 1970 to 9999 is left out.
@@ -280,8 +305,15 @@ fn write_time(time: Option<SystemTime>) -> Option<String> {
 
 fn read_time(field: &str, text: Option<String>) -> Result<Option<SystemTime>, String> {
     let read = |text: String| {
-        humantime::parse_rfc3339(&text)
-            .map_err(|_| format!("{field} is '{text}', not a time such as 2026-03-01T09:30:00Z"))
+        parse_time(&text).ok_or_else(|| {
+            format!("{field} is '{text}', not a time with its offset, such as 2026-03-01T09:30:00Z")
+        })
     };
     text.map(read).transpose()
+}
+
+pub(super) fn parse_time(text: &str) -> Option<SystemTime> {
+    // Only the first reads the last day of the year 9999, which an export may hold.
+    let as_written = humantime::parse_rfc3339(text).ok();
+    as_written.or_else(|| text.parse::<jiff::Timestamp>().ok()?.try_into().ok())
 }

@@ -7,6 +7,7 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 
 use super::Parked;
+use super::foreign::copies::{self, Route};
 use super::parked::Stored;
 use crate::format::headers::{self, from_text, from_time};
 use crate::format::record::Death;
@@ -18,13 +19,34 @@ use crate::transport::Publish;
 pub(super) struct FreshCopy {
     pub(super) properties: BasicProperties,
     pub(super) body: Bytes,
+    /// In someone else's queue it keeps the one that it had.
+    routing_key: Option<String>,
 }
 
 impl FreshCopy {
+    /// `None` if no copy would read the same. `route` is how it came into someone else's queue.
+    pub(super) fn of(
+        names: &Names,
+        (message, route): (&Parked, Option<&Route>),
+        walk: Option<i64>,
+        frame_max: usize,
+    ) -> Option<Self> {
+        if !names.is_foreign() {
+            return plain(names, message, walk, frame_max);
+        }
+        let route = route.cloned().unwrap_or_else(|| Route::of(message));
+        let properties = copies::fresh(&message.properties, &route, walk.unwrap_or(0), frame_max);
+        Some(Self {
+            properties: properties.filter(|_| message.is_readable())?,
+            body: message.body.clone(),
+            routing_key: Some(route.routing_key),
+        })
+    }
+
     pub(super) fn publish<'a>(&'a self, names: &'a Names) -> Publish<'a> {
         Publish {
             exchange: &names.moves,
-            routing_key: &names.parked,
+            routing_key: self.routing_key.as_ref().unwrap_or(&names.parked),
             body: &self.body,
             properties: &self.properties,
             mandatory: true,
@@ -85,6 +107,7 @@ pub(super) fn plain(
     let copy = FreshCopy {
         properties: properties.with_headers(all),
         body: message.body.clone(),
+        routing_key: None,
     };
     let fits = frame_size(&copy.properties).is_some_and(|size| size <= frame_max);
     (fits && is_same(&copy.read(names), message)).then_some(copy)
@@ -99,6 +122,7 @@ pub(super) fn packed(message: &Parked) -> FreshCopy {
         &mut all,
         [
             (headers::PACKED, Some(true.into())),
+            (headers::COPIED_BY, Some(0i64.into())),
             (headers::ID, Some(from_text(message.id.to_string()))),
             (
                 headers::REASON,
@@ -111,6 +135,7 @@ pub(super) fn packed(message: &Parked) -> FreshCopy {
     FreshCopy {
         properties: properties.with_headers(all),
         body: message.to_json().into(),
+        routing_key: None,
     }
 }
 

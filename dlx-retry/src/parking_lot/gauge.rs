@@ -64,9 +64,20 @@ impl Gauge {
             .collect();
         queues.sort();
         queues.dedup();
+        Self::of(address.into(), names, queues)
+    }
+
+    /// For someone else's dead-letter queue alone, which has the role of a parking lot.
+    pub fn of_dead_letter_queue(address: impl Into<Address>, queue: &str) -> Result<Self, Error> {
+        let names = Names::of_dead_letter_queue(queue).map_err(|error| error.on_queue(queue))?;
+        let queues = vec![(Role::ParkingLot, queue.into())];
+        Ok(Self::of(address.into(), names, queues))
+    }
+
+    fn of(address: Address, names: Names, queues: Vec<(Role, String)>) -> Self {
         let name = format!("dlx watching {} on {}", names.work, crate::support::host());
         Self {
-            link: Link::new(Rabbit::at(address.into()), name),
+            link: Link::new(Rabbit::at(address), name),
             names,
             queues,
             next_search: None,

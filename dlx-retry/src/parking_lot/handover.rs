@@ -128,6 +128,9 @@ impl<'a> Handover<'a> {
         let mut round = Round::default();
         self.look(&[]).await?;
         if self.spillover.as_ref().is_some_and(Spillover::must_leave) {
+            // Where publishers set a `user_id`, it would be stuck again at once.
+            let is_stuck = self.spillover.as_ref().is_some_and(|it| it.stuck);
+            self.may_join &= !(is_stuck && self.replayer.names.is_foreign());
             self.leave().await?;
         } else if self.counts.ready == 0 && self.counts.consumers > 0 {
             if self.spillover.is_none() && self.may_join {

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{POLL, Parked, lock};
+use super::foreign::copies::Route;
+use super::{POLL, Parked, ParkingLot, foreign, lock};
 use crate::engine::Settlement;
 use crate::format::headers;
 use crate::format::record::Delivery;
@@ -33,6 +34,7 @@ const IDLE_COUNTS: u32 = 5;
 pub(super) struct Lanes<'a> {
     names: &'a Names,
     connection: Arc<Connection>,
+    fetches_singly: bool,
     lanes: Vec<Arc<Lane>>,
     /// The lanes before this one take no more messages.
     first_open: usize,
@@ -65,6 +67,8 @@ pub(super) struct Tag {
 pub(super) struct Taken {
     pub(super) tag: Tag,
     pub(super) message: Parked,
+    /// How it came into the queue, if that is someone else's.
+    pub(super) route: Option<Route>,
     /// How many deliveries came before it.
     pub(super) position: u64,
     pub(super) size: usize,
@@ -84,10 +88,11 @@ pub(super) struct Requeued {
 }
 
 impl<'a> Lanes<'a> {
-    pub(super) fn new(connection: Arc<Connection>, names: &'a Names) -> Self {
+    pub(super) fn new(lot: &'a ParkingLot) -> Self {
         Self {
-            names,
-            connection,
+            names: &lot.names,
+            connection: lot.connection.clone(),
+            fetches_singly: lot.traits.may_be_auto_delete,
             lanes: Vec::new(),
             first_open: 0,
             early: None,
@@ -110,7 +115,10 @@ impl<'a> Lanes<'a> {
         let lane = self.lane().await?;
         let consumer = format!("dlx-{:010}", self.pages);
         self.pages += 1;
-        let deliveries = lane.receive(&self.names.parked, &consumer, count).await;
+        let deliveries = match self.fetches_singly {
+            true => lane.fetch(&self.names.parked, count).await,
+            false => lane.receive(&self.names.parked, &consumer, count).await,
+        };
         let is_refused = matches!(&deliveries, Err(error) if error.kind() == ErrorKind::Permission);
         if is_refused && crate::support::lock(&lane.held).is_empty() {
             // The refusal closed it, which must not pass for messages being taken back.
@@ -123,18 +131,28 @@ impl<'a> Lanes<'a> {
         let read = |delivery: Delivery| {
             let header = |name| headers::get(&delivery.properties, name);
             let delivery_count = header(headers::DELIVERY_COUNT).and_then(headers::as_count);
+            let copied_by = header(headers::COPIED_BY).and_then(headers::as_integer);
+            let size = delivery.body.len() + frame_size(&delivery.properties).unwrap_or(1);
+            let (number, redelivered) = (delivery.tag, delivery.redelivered);
+            let (message, route) = if self.names.is_foreign() {
+                let (message, route) = foreign::read(self.names, delivery);
+                (message, Some(route))
+            } else {
+                (Parked::read(self.names, delivery), None)
+            };
             self.taken += 1;
             Taken {
                 tag: Tag {
                     lane: lane.clone(),
-                    number: delivery.tag,
+                    number,
                 },
                 position: self.taken - 1,
-                size: delivery.body.len() + frame_size(&delivery.properties).unwrap_or(1),
-                redelivered: delivery.redelivered,
-                delivery_count: delivery_count.filter(|_| delivery.redelivered).unwrap_or(0),
-                copied_by: header(headers::COPIED_BY).and_then(headers::as_integer),
-                message: Parked::read(self.names, delivery),
+                delivery_count: delivery_count.filter(|_| redelivered).unwrap_or(0),
+                message,
+                route,
+                size,
+                redelivered,
+                copied_by,
             }
         };
         Ok(deliveries.into_iter().map(read).collect())
@@ -184,6 +202,12 @@ impl<'a> Lanes<'a> {
         for lane in &self.lanes {
             if lane.channel.is_open() {
                 outcome = outcome.and(lane.requeue(0, true).await);
+                if self.names.is_foreign() {
+                    // A classic queue doesn't count a cancelled consumer, but answers this only
+                    // after it has dealt with the channel's requeues.
+                    let behind = lane.channel.request(Request::FindQueue(&self.names.parked));
+                    outcome = outcome.and(behind.await.map(drop));
+                }
             }
         }
         lock::await_no_consumers(&self.connection, self.names, RELEASE_PATIENCE).await?;
@@ -288,6 +312,17 @@ impl Lane {
         };
         self.channel.connection.in_time(cancelled).await?;
         crate::support::lock(&self.held).extend(deliveries.iter().map(|delivery| delivery.tag));
+        Ok(deliveries)
+    }
+
+    async fn fetch(&self, queue: &str, count: u16) -> Result<Vec<Delivery>, Error> {
+        let mut deliveries = Vec::new();
+        while deliveries.len() < count.into()
+            && let Some(delivery) = self.channel.get(queue).await?
+        {
+            crate::support::lock(&self.held).push(delivery.tag);
+            deliveries.push(delivery);
+        }
         Ok(deliveries)
     }
 

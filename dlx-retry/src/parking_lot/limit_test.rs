@@ -63,7 +63,7 @@ pub(super) async fn run(
     let Some(mut spare) = lanes.take(1).await?.pop() else {
         return Ok(None);
     };
-    if copier.park_unchanged(&spare.message).await.is_err() {
+    if copier.park_unchanged(&spare).await.is_err() {
         front.push(spare);
         return Ok(None);
     }

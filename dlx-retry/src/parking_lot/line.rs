@@ -57,6 +57,10 @@ impl Measure {
         self.check_size()
     }
 
+    pub(super) fn is_inside_a_value(&self) -> bool {
+        self.depth > 0
+    }
+
     /// About the most memory that parsing the line takes.
     pub(super) fn memory_needed(&self) -> usize {
         // The body is copied twice, and two bytes of JSON can become a value of 32, twice.

@@ -9,6 +9,7 @@ mod drain;
 mod export;
 mod fields;
 mod fold;
+mod foreign;
 mod fresh_copy;
 pub(crate) mod gauge;
 mod handover;
@@ -78,6 +79,7 @@ use crate::transport::{Connection, Link};
 /// ```
 pub struct ParkingLot {
     names: Names,
+    traits: foreign::Traits,
     /// It holds the lock and the messages, so it is never replaced.
     connection: Arc<Connection>,
     reading: Link,
@@ -101,7 +103,37 @@ impl ParkingLot {
     /// someone else is reading it, since each reader would see only a part.
     pub async fn open(address: impl Into<Address>, queue: &str) -> Result<Self, Error> {
         let names = Names::new(queue).map_err(|error| error.on_queue(queue))?;
-        let source = Rabbit::at(address.into());
+        Self::open_named(address.into(), names).await
+    }
+
+    /// As [`open`](Self::open), for a classic or quorum dead-letter queue that dlx-retry didn't make.
+    ///
+    /// Each message's cause comes from `x-death`, or from the headers of Spring AMQP, MassTransit or
+    /// NServiceBus. A replay sends it with its own routing key, and without those headers, to the
+    /// one queue that [`Run::to`] names. That, and a look at a quorum queue, go through exchanges
+    /// named `QUEUE.dlx-…`, which [`close`](Self::close) deletes.
+    ///
+    /// ```no_run
+    /// use dlx_retry::{ParkingLot, parking_lot::Run};
+    ///
+    /// # async fn incident() -> Result<(), dlx_retry::Error> {
+    /// let mut lot = ParkingLot::open_dead_letter_queue("amqp://localhost", "dead").await?;
+    /// let orders = lot.select(None, |message| message.queue == "orders").await?;
+    /// lot.replay(orders, Run::default().to("orders")).await?;
+    /// lot.close().await;
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn open_dead_letter_queue(
+        address: impl Into<Address>,
+        queue: &str,
+    ) -> Result<Self, Error> {
+        let names = Names::of_dead_letter_queue(queue).map_err(|error| error.on_queue(queue))?;
+        Self::open_named(address.into(), names).await
+    }
+
+    async fn open_named(address: Address, names: Names) -> Result<Self, Error> {
+        let source = Rabbit::at(address);
         let link = |purpose| {
             let name = format!(
                 "dlx {purpose} {} on {}",
@@ -112,9 +144,10 @@ impl ParkingLot {
         };
         let (reading, publishing) = (link("reading"), link("replaying"));
         let copying = link("copying");
-        let lot = Self {
+        let mut lot = Self {
             connection: reading.connection().await?,
             names,
+            traits: foreign::Traits::default(),
             reading,
             publishing,
             copying,
@@ -122,7 +155,14 @@ impl ParkingLot {
             limit_proof: Mutex::default(),
             hidden: AtomicU64::new(0),
         };
-        match lock::take(&lot.connection, &lot.names).await {
+        let opened = async {
+            lock::take(&lot.connection, &lot.names).await?;
+            if lot.names.is_foreign() {
+                lot.traits = lot.learn_traits().await?;
+            }
+            Ok(())
+        };
+        match opened.await {
             Ok(()) => Ok(lot),
             Err(error) => {
                 lot.close().await;
@@ -148,7 +188,7 @@ impl ParkingLot {
     /// that cannot publish copies, and so has to requeue.
     pub async fn may_hide_messages(&mut self) -> Result<bool, Error> {
         Ok(self.hidden.load(Ordering::Relaxed) > 0
-            || (put_back::requeue_is_free(self)
+            || (put_back::requeue_may_hide(self)
                 && self.depth().await? == 0
                 && Copier::open(self).await.is_err()))
     }
@@ -276,7 +316,8 @@ impl ParkingLot {
         run: Run<'_>,
         edit: impl FnMut(Parked) -> std::io::Result<Option<Parked>> + Send,
     ) -> Result<Report, Error> {
-        let replayer = self.replayer().await?;
+        let names = self.names_for(&run)?;
+        let replayer = self.replayer(&names).await?;
         self.drain(selection, run, Action::Replay(&replayer, Box::new(edit)))
             .await
     }
@@ -288,7 +329,8 @@ impl ParkingLot {
         mut messages: impl Iterator<Item = std::io::Result<Parked>> + Send,
         run: Run<'_>,
     ) -> Result<Report, Error> {
-        let replayer = self.replayer().await?;
+        let names = self.names_for(&run)?;
+        let replayer = self.replayer(&names).await?;
         let drain = Drain::new(self, run).await?;
         drain.restore(&replayer, &mut messages).await
     }
@@ -313,6 +355,7 @@ impl ParkingLot {
     /// Lets others in. Dropping does too, but the broker logs a lost connection.
     pub async fn close(self) {
         tokio::join!(self.publishing.close(), self.copying.close());
+        self.delete_exchanges().await;
         self.reading.close().await;
     }
 
@@ -326,18 +369,29 @@ impl ParkingLot {
         Drain::new(self, run).await?.take(selection, action).await
     }
 
-    async fn replayer(&self) -> Result<Replayer<'_>, Error> {
-        let found = async {
-            self.connection.find_queue(&self.names.work).await?;
-            self.connection.find_exchange(&self.names.moves).await
-        };
-        match found.await {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                return Err(error.advise("start a worker, which declares it"));
+    fn names_for(&self, run: &Run<'_>) -> Result<Names, Error> {
+        let names = &self.names;
+        match (run.to.as_deref(), names.is_foreign()) {
+            (None, false) => Ok(names.clone()),
+            (Some(to), false) if to == names.work => Ok(names.clone()),
+            (Some(_), false) => Err(Error::invalid("it replays only to its own work queue")),
+            (None, true) => Err(Error::invalid("say where to replay to, with `Run::to`")),
+            (Some(to), true) if to == names.parked => {
+                Err(Error::invalid("a queue cannot be replayed into itself"))
             }
-            // Some versions want configure permission to look. Publishing will tell.
-            Err(error) if error.kind() == ErrorKind::Permission => {}
-            found => found?,
+            (Some(to), true) => (Names::new(to).map_err(|error| error.on_queue(to)))
+                .map(|to| to.replaying_from(&names.parked)),
+        }
+    }
+
+    async fn replayer<'a>(&self, names: &'a Names) -> Result<Replayer<'a>, Error> {
+        match &names.way_out {
+            Some(exchange) => {
+                self.declare_way_out(exchange, &names.work).await?;
+                // For the live messages that a paced replay still holds when it ends.
+                self.declare_way_back().await?;
+            }
+            None => self.find_way_to_work_queue().await?,
         }
         let link = match self.publishing.connection().await {
             Ok(_) => self.publishing.clone(),
@@ -345,7 +399,22 @@ impl ParkingLot {
             Err(_) if self.connection.is_open() => self.reading.clone(),
             Err(error) => return Err(error),
         };
-        Ok(Replayer::new(&self.names, link, self.connection.clone()))
+        Ok(Replayer::new(names, link, self.connection.clone()))
+    }
+
+    async fn find_way_to_work_queue(&self) -> Result<(), Error> {
+        let found = async {
+            self.connection.find_queue(&self.names.work).await?;
+            self.connection.find_exchange(&self.names.moves).await
+        };
+        match found.await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Err(error.advise("start a worker, which declares it"))
+            }
+            // Some versions want configure permission to look. Publishing will tell.
+            Err(error) if error.kind() == ErrorKind::Permission => Ok(()),
+            found => found,
+        }
     }
 
     fn reader(&self) -> Reader<'_> {

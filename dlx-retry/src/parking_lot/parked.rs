@@ -18,6 +18,7 @@ use crate::format::record::Death;
 use crate::format::record::{Arrival, Delivery, Envelope, History, original_properties};
 use crate::format::topology::Names;
 use crate::model::{Error, Reason};
+use crate::support::text::cut;
 
 /// Names a parked message for as long as it stays parked. It is written as 16 hex digits.
 ///
@@ -25,6 +26,11 @@ use crate::model::{Error, Reason};
 /// so messages that are alike in every way share one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(u64);
+
+impl Id {
+    /// Stands in until the content has been hashed.
+    pub(super) const NONE: Self = Self(0);
+}
 
 impl fmt::Display for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -58,7 +64,8 @@ impl FromStr for Id {
 pub struct Parked {
     /// Its id, which doesn't change when it is looked at.
     pub id: Id,
-    /// The work queue.
+    /// The work queue. In someone else's dead-letter queue it is the one that the message died in, or
+    /// empty if no header says.
     pub queue: String,
     /// Why it was parked.
     pub reason: Reason,
@@ -86,7 +93,8 @@ pub struct Parked {
     pub exchange: String,
     /// The routing key that it was published with.
     pub routing_key: String,
-    /// The publisher's properties.
+    /// The publisher's properties. In someone else's dead-letter queue they include the headers that
+    /// say why it died.
     pub properties: BasicProperties,
     /// The publisher's body.
     pub body: Bytes,
@@ -106,8 +114,13 @@ impl Parked {
     pub fn group(&self) -> Cow<'_, str> {
         match &self.kind {
             Some(kind) => kind.into(),
-            None => fold::fold(&self.error).into(),
+            None => self.folded_error().into(),
         }
+    }
+
+    /// Its error with ids and numbers folded to `*`, whether or not it has a kind.
+    pub fn folded_error(&self) -> String {
+        fold::fold(&self.error)
     }
 
     /// The body as a handler that takes `String` or [`Json`](crate::Json) would read it.
@@ -167,7 +180,7 @@ impl Parked {
         }
         let id = noted(headers::ID).and_then(|id| id.parse().ok());
         let mut parked = Self {
-            id: id.unwrap_or(Id(0)),
+            id: id.unwrap_or(Id::NONE),
             queue: names.work.clone(),
             reason,
             kind: noted(headers::KIND).map(Into::into),
@@ -195,18 +208,45 @@ impl Parked {
             body: stored.body,
         };
         if id.is_none() {
-            parked.id = parked.content_id();
+            parked.id = Id(parked.hash_content(|_| false).finish());
+        }
+        // Another queue's dead letter, which a binding or a shovel has brought here.
+        if death.is_none()
+            && !by_worker
+            && parked.is_readable()
+            && let Some(death) = Death::latest(delivered)
+        {
+            parked.take_cause_from(death, delivered);
         }
         parked
+    }
+
+    fn take_cause_from(&mut self, death: Death, delivered: &BasicProperties) {
+        self.error = format!("{} in {}", death.reason, death.queue);
+        (self.reason, self.parked_at) = (death.reason, death.time);
+        self.deaths = Death::all(delivered);
+        self.exchange = cut(death.exchange, 255);
+        self.routing_key = cut(
+            death.routing_keys.into_iter().next().unwrap_or_default(),
+            255,
+        );
+    }
+
+    /// For a queue that several others dead-letter to. RabbitMQ 3 writes a copy's death headers anew.
+    pub(super) fn content_id_in_any_queue(&self) -> Id {
+        let mut hasher = self.hash_content(headers::is_death);
+        hasher.write(self.queue.as_bytes());
+        hasher.write(self.reason.as_str().as_bytes());
+        Id(hasher.finish())
     }
 
     /// Exports hold these ids, so the hash and its input may never change. The input has nothing
     /// that a delivery alters, provided that the raw bytes of an unreadable message are left out:
     /// they include the delivery count.
-    fn content_id(&self) -> Id {
+    fn hash_content(&self, is_left_out: fn(&str) -> bool) -> FnvHasher {
         let mut properties = fields::Properties::from(&self.properties);
         if let Some(table) = &mut properties.headers {
-            table.remove(headers::UNREADABLE_PROPERTIES);
+            table.retain(|name, _| name != headers::UNREADABLE_PROPERTIES && !is_left_out(name));
         }
         let seconds = self.parked_at.and_then(|time| {
             let since = time.duration_since(SystemTime::UNIX_EPOCH).ok()?;
@@ -216,7 +256,7 @@ impl Parked {
         let mut hasher = FnvHasher::default();
         hasher.write(&serde_json::to_vec(&content).unwrap_or_default());
         hasher.write(&self.body);
-        Id(hasher.finish())
+        hasher
     }
 }
 

@@ -8,6 +8,7 @@
 //! |---|---|
 //! | as a rule | A fresh copy is confirmed, and then the original is acked. |
 //! | a long parking lot, which copies would reorder | They are requeued, if a test shows that to be harmless. |
+//! | someone else's classic queue | They are requeued, which is harmless there. |
 //! | no copy can be published | They are requeued, one ahead of the rest, with a [`Backup`]. |
 
 use std::sync::atomic::Ordering;
@@ -71,7 +72,11 @@ enum First {
 }
 
 pub(super) fn requeue_is_free(lot: &ParkingLot) -> bool {
-    lot.connection.version() >= FIRST_WITH_FREE_REQUEUE
+    lot.traits.is_classic || lot.connection.version() >= FIRST_WITH_FREE_REQUEUE
+}
+
+pub(super) fn requeue_may_hide(lot: &ParkingLot) -> bool {
+    requeue_is_free(lot) && !lot.traits.is_classic
 }
 
 impl<'a> PutBack<'a> {
@@ -81,7 +86,10 @@ impl<'a> PutBack<'a> {
         purpose: Purpose,
         depth: u64,
     ) -> Result<Self, Error> {
-        let copier = Copier::open(lot).await;
+        let copier = match lot.traits.is_classic && purpose == Purpose::Look {
+            true => Err(Error::invalid("a classic queue needs no copies")),
+            false => Copier::open(lot).await,
+        };
         let (free, is_long) = (
             requeue_is_free(lot),
             depth > LONG && purpose == Purpose::Look,
@@ -219,7 +227,7 @@ impl<'a> PutBack<'a> {
         self.requeue_later(refused);
         let requeued = lanes.release().await?;
         // A few can go by other means, such as a time to live.
-        if requeue_is_free(self.lot) && requeued.missing * 2 > requeued.all {
+        if requeue_may_hide(self.lot) && requeued.missing * 2 > requeued.all {
             self.lot
                 .hidden
                 .fetch_add(requeued.missing, Ordering::Relaxed);

@@ -67,7 +67,7 @@ impl<'a> Reader<'a> {
         Self {
             lot,
             purpose,
-            lanes: Lanes::new(lot.connection.clone(), &lot.names),
+            lanes: Lanes::new(lot),
             put_back: None,
             unseen: VecDeque::new(),
             passed: Arc::default(),

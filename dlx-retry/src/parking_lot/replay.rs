@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use lapin::BasicProperties;
 use tokio::time::Instant;
 
+use super::foreign::copies;
 use super::reader::Held;
 use super::{Parked, fields};
 use crate::format::headers;
@@ -39,6 +40,8 @@ pub(super) struct Replayer<'a> {
 pub(super) struct ReplayCopy {
     pub(super) properties: BasicProperties,
     pub(super) body: bytes::Bytes,
+    /// Someone else's consumer sees this one. Ours reads a header.
+    pub(super) routing_key: String,
 }
 
 impl ReplayCopy {
@@ -73,6 +76,7 @@ impl<'a> Replayer<'a> {
         Ok(ReplayCopy {
             properties: properties(&message, self.names, self.reading.peer().frame_max)?,
             body: message.body,
+            routing_key: message.routing_key,
         })
     }
 
@@ -88,9 +92,12 @@ impl<'a> Replayer<'a> {
         let mark = i64::from(self.run) << 32 | i64::from(count);
         let mut table = copy.properties.headers().clone().unwrap_or_default();
         table.insert(MARK.into(), mark.into());
-        let (properties, body) = (copy.properties.clone(), copy.body.clone());
-        let properties = properties.with_headers(table);
-        (mark, ReplayCopy { properties, body })
+        let marked = ReplayCopy {
+            properties: copy.properties.clone().with_headers(table),
+            body: copy.body.clone(),
+            routing_key: copy.routing_key.clone(),
+        };
+        (mark, marked)
     }
 
     pub(super) fn mark_of(properties: &BasicProperties) -> Option<i64> {
@@ -106,9 +113,15 @@ impl<'a> Replayer<'a> {
     }
 
     pub(super) async fn send_to(&self, queue: &str, copy: &ReplayCopy) -> Result<(), Error> {
+        let names = self.names;
+        let (exchange, routing_key) = match &names.way_out {
+            None => (&names.moves, queue),
+            Some(_) if queue == names.parked => (&names.moves, copy.routing_key.as_str()),
+            Some(way_out) => (way_out, copy.routing_key.as_str()),
+        };
         let publish = Publish {
-            exchange: &self.names.moves,
-            routing_key: queue,
+            exchange,
+            routing_key,
             body: &copy.body,
             properties: &copy.properties,
             mandatory: true,
@@ -124,13 +137,18 @@ pub(super) fn properties(
     names: &Names,
     frame_max: usize,
 ) -> Result<BasicProperties, Error> {
-    if message.queue != names.work {
+    if message.queue != names.work && !names.is_foreign() {
         return Err(Error::invalid(format!(
             "it belongs to the queue '{}', not '{}'",
             message.queue, names.work
         )));
     }
     fields::check_nesting(&message.properties).map_err(Error::invalid)?;
+    if names.is_foreign() {
+        let cause = "its headers are too large to publish, or have a NUL in a name";
+        let copy = copies::replayed(message, frame_max.saturating_sub(MARK_SIZE));
+        return copy.ok_or_else(|| Error::invalid(cause));
+    }
     let stamp = Stamp {
         queue: &names.work,
         exchange: &message.exchange,

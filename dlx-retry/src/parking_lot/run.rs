@@ -28,6 +28,7 @@ const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 #[must_use]
 pub struct Run<'a> {
     rate: Option<f64>,
+    pub(super) to: Option<String>,
     pub(super) hold: Duration,
     pub(super) keep_going: bool,
     pub(super) trust: Trust,
@@ -50,6 +51,7 @@ impl Default for Run<'_> {
     fn default() -> Self {
         Self {
             rate: None,
+            to: None,
             hold: DEFAULT_HOLD,
             keep_going: false,
             trust: Trust::Arguments,
@@ -65,6 +67,13 @@ impl<'a> Run<'a> {
     /// Replays at most this many messages a second, which must be at least one a minute.
     pub fn rate(mut self, per_second: f64) -> Self {
         self.rate = Some(per_second);
+        self
+    }
+
+    /// The queue that a replay from [someone else's dead-letter
+    /// queue](super::ParkingLot::open_dead_letter_queue) sends to. Such a replay needs one.
+    pub fn to(mut self, queue: impl Into<String>) -> Self {
+        self.to = Some(queue.into());
         self
     }
 
@@ -153,6 +162,7 @@ impl fmt::Debug for Run<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Run")
             .field("rate", &self.rate)
+            .field("to", &self.to)
             .field("hold", &self.hold)
             .field("keep_going", &self.keep_going)
             .field("trust", &self.trust)

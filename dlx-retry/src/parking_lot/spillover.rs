@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use lapin::types::{AMQPValue, FieldTable};
 
+use super::foreign::copies;
 use super::replay::{ReplayCopy, Replayer};
 use super::safety::Risk;
 use crate::engine::Settlement;
@@ -115,7 +116,7 @@ impl<'a> Spillover<'a> {
         let (replayer, names) = (self.replayer, self.replayer.names);
         // If there is no aside queue, the copy reaches none, and is parked.
         let waits_in = match risk {
-            Risk::Loses => Some(&names.aside),
+            Risk::Loses => Some(&names.aside).filter(|_| !names.is_foreign()),
             _ => Some(&names.work).filter(|_| !kept.replayed),
         };
         if let Some(queue) = waits_in
@@ -138,6 +139,19 @@ impl<'a> Spillover<'a> {
     /// As a worker's move, it keeps the message's route and its counts. With a cause it is parked.
     fn copy_of(&self, delivery: &Delivery, cause: Option<&Cause>) -> Option<ReplayCopy> {
         let (names, delivered) = (self.replayer.names, &delivery.properties);
+        let (frame_max, now) = (self.replayer.frame_max, SystemTime::now());
+        let copy_with = |properties| ReplayCopy {
+            properties,
+            body: delivery.body.clone(),
+            routing_key: delivery.routing_key.to_string(),
+        };
+        if names.is_foreign() {
+            let properties = match cause {
+                Some(cause) => copies::set_down(delivery, &names.work, (cause, now), frame_max),
+                None => copies::passed_on(delivery, frame_max),
+            };
+            return properties.map(copy_with);
+        }
         let envelope = delivery.envelope();
         let history = History::read(names, envelope);
         let (exchange, routing_key) = match &history.route {
@@ -158,7 +172,7 @@ impl<'a> Spillover<'a> {
                     id: crate::support::random_id(),
                     cause,
                     kind: None,
-                    time: SystemTime::now(),
+                    time: now,
                     handler: "dlx replay",
                     route: None,
                     host,
@@ -167,10 +181,7 @@ impl<'a> Spillover<'a> {
         };
         let original = original_properties(&history, delivered);
         let original = original.as_ref().unwrap_or(delivered);
-        let copy = copy(original, stamp, self.replayer.frame_max);
-        (copy.whole && !history.unreadable).then(|| ReplayCopy {
-            properties: copy.properties,
-            body: delivery.body.clone(),
-        })
+        let copy = copy(original, stamp, frame_max);
+        (copy.whole && !history.unreadable).then(|| copy_with(copy.properties))
     }
 }

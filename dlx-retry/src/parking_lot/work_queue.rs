@@ -54,6 +54,7 @@ pub(super) async fn handover<'a>(
     };
     // No remedy is of use to an account that may not publish.
     if safety.single_active_consumer.is_none()
+        && !replayer.names.is_foreign()
         && let Err(denied) = try_publishing(replayer).await
         && denied.kind() == ErrorKind::Permission
     {

@@ -14,6 +14,7 @@ use super::ordering::ChainLink;
 use super::task::Task;
 use crate::engine::{Action, Author, Destination, Event, Fault, Move, PATIENCE, Source, copy_for};
 use crate::format::delay::Wait;
+use crate::format::headers;
 use crate::handler::describe;
 use crate::model::{Cause, Error, ErrorKind, Reason};
 use crate::support::text::printable;
@@ -73,7 +74,8 @@ impl Task {
             };
         }
         if let (Action::ReportParked, Some(cause)) = (action, &cause) {
-            self.report_parked(cause, fault).await;
+            let id = headers::text(&copy.properties, headers::ID);
+            self.report_parked(id, cause, fault).await;
             action = self.handle(Event::HookEnded);
         }
         action
@@ -184,7 +186,7 @@ impl Task {
     }
 
     /// Logs, counts and calls the hook. That comes before the ack, so it happens at least once.
-    async fn report_parked(&self, cause: &Cause, fault: Option<&Fault>) {
+    async fn report_parked(&self, id: Option<&str>, cause: &Cause, fault: Option<&Fault>) {
         let (driver, message) = (&self.driver, &self.message);
         let (queue, history) = (driver.queue.name(), &message.received().history);
         let (route, crashes) = (self.route().name.as_deref(), self.route().policy.crashes);
@@ -195,7 +197,7 @@ impl Task {
             None if history.to_be_parked.is_some() => "the parked copy says why",
             None => &cause.error,
         };
-        error!(queue, route, reason = %cause.reason, kind = cause.kind, attempts = cause.attempts, error, parked = ?message, "parked");
+        error!(queue, id, route, reason = %cause.reason, kind = cause.kind, attempts = cause.attempts, error, parked = ?message, "parked");
 
         // A crash past the limit happened while parking, so the hook is what ends the process.
         let interruptions = (history.delivery_count).saturating_add(history.noted_interruptions);

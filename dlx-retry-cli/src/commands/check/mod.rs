@@ -13,6 +13,7 @@ use crate::broker::Broker;
 use crate::exit::{Code, Outcome};
 use crate::management::Management;
 use crate::shape::Shape;
+use crate::work::lot::{Lot, Lots};
 use crate::{terminal, words};
 
 /// By default the broker's statistics are at most ten seconds old.
@@ -21,8 +22,9 @@ const STATISTICS_POLL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The work queue
-    queue: String,
+    /// Work queues, or patterns such as 'blocks.*'
+    #[arg(value_name = "QUEUE", required = true)]
+    queues: Vec<String>,
 
     /// Set the policies that it prints, after asking, and check again. The account needs the
     /// `policymaker` tag, or `administrator` for an operator policy
@@ -48,14 +50,42 @@ pub(crate) async fn run(args: &Args, broker: &Broker, json: bool) -> Outcome {
         let message = "there is no terminal to ask on; add --yes, or leave out --fix to look first";
         return Err(Code::Usage.because(message));
     }
-    let topology = args.shape.topology(&args.queue)?;
+    let (queues, dlq) = (args.queues.clone(), Vec::new());
+    let (lots, mut all_dangers) = (Lots { queues, dlq }.resolve(broker)?, 0);
+    for queue in lots.iter().map(Lot::name) {
+        let (audit, applied) = check(queue, args, broker, &management).await?;
+        let dangers = dangers_in(&audit);
+        all_dangers += dangers;
+        terminal::despite_closed_pipe(if json {
+            terminal::print_json(&json!({
+                "queue": queue, "dangers": dangers, "findings": audit.findings,
+                "policies": audit.shields, "applied": applied,
+            }))
+        } else {
+            terminal::print(text(&audit) + &verdict(queue, dangers, lots.len() > 1))
+        })?;
+    }
+    match all_dangers {
+        0 => Ok(()),
+        _ => Err(Code::Danger.because("messages are in danger")),
+    }
+}
+
+/// Also gives the policies that it has set.
+async fn check(
+    queue: &str,
+    args: &Args,
+    broker: &Broker,
+    management: &Management,
+) -> Outcome<(Audit, Vec<Shield>)> {
+    let topology = args.shape.topology(queue)?;
     let look = |after_a_fix: bool| {
-        let mut snapshot = management.snapshot_of(&args.queue)?;
+        let mut snapshot = management.snapshot_of(queue)?;
         if after_a_fix {
             snapshot.forget_reported_definitions();
         }
         let expected = args.shape.is_given().then_some(&topology);
-        let audit = audit::audit(&snapshot, &args.queue, expected);
+        let audit = audit::audit(&snapshot, queue, expected);
         Ok((audit, snapshot.policies))
     };
     let began = Instant::now();
@@ -70,7 +100,7 @@ pub(crate) async fn run(args: &Args, broker: &Broker, json: bool) -> Outcome {
         let may_have_deadlines = audit.may_have_deadlines;
         let (mut checked, mut if_not_renewed) = (Ok(()), Level::Warning);
         if !audit.shields.is_empty() || audit.is_out_of_step {
-            fix(&audit, &management, args.yes)?;
+            fix(&audit, management, args.yes)?;
             applied = std::mem::take(&mut audit.shields);
             let ours: Vec<_> = applied.iter().map(|shield| &shield.policy).collect();
             let again = || management.apply_all_again();
@@ -79,31 +109,27 @@ pub(crate) async fn run(args: &Args, broker: &Broker, json: bool) -> Outcome {
         }
         // Even if the second look failed, since the deadlines are running.
         if may_have_deadlines {
-            (audit.findings).extend(renew::run(broker, &args.queue, if_not_renewed).await);
+            (audit.findings).extend(renew::run(broker, queue, if_not_renewed).await);
             audit.findings.sort_by_key(|finding| finding.level);
         }
         checked?;
     }
+    Ok((audit, applied))
+}
 
+fn dangers_in(audit: &Audit) -> usize {
     let dangers = audit.findings.iter().filter(|it| it.level == Level::Danger);
-    let dangers = dangers.count();
-    terminal::despite_closed_pipe(if json {
-        terminal::print_json(&json!({
-            "queue": args.queue, "dangers": dangers, "findings": audit.findings,
-            "policies": audit.shields, "applied": applied,
-        }))
-    } else {
-        let verdict = match dangers {
-            0 => format!("Found no danger to the messages of {}.", args.queue),
-            1 => "Found 1 danger.".into(),
-            _ => format!("Found {dangers} dangers."),
-        };
-        terminal::print(text(&audit) + &words::safe(&verdict))
-    })?;
-    match dangers {
-        0 => Ok(()),
-        _ => Err(Code::Danger.because("messages are in danger")),
-    }
+    dangers.count()
+}
+
+fn verdict(queue: &str, dangers: usize, is_one_of_several: bool) -> String {
+    let place = is_one_of_several.then(|| format!(" for {queue}"));
+    let place = place.unwrap_or_default();
+    words::safe(&match dangers {
+        0 => format!("Found no danger to the messages of {queue}."),
+        1 => format!("Found 1 danger{place}."),
+        _ => format!("Found {dangers} dangers{place}."),
+    })
 }
 
 fn fix(audit: &Audit, management: &Management, agreed: bool) -> Outcome {

@@ -13,4 +13,4 @@ mod tests;
 pub use self::death::Death;
 pub(crate) use self::delivery::{Delivery, Received};
 pub(crate) use self::history::{Arrival, Envelope, History};
-pub(crate) use self::original::original_properties;
+pub(crate) use self::original::{EXPIRATION, USER_ID, bare_properties, original_properties};

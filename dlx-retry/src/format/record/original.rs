@@ -16,9 +16,9 @@ pub(super) struct TextProperty {
     pub(super) set: fn(BasicProperties, ShortString) -> BasicProperties,
 }
 
-pub(super) const USER_ID: &str = "user-id";
+pub(crate) const USER_ID: &str = "user-id";
 pub(super) const PRIORITY: &str = "priority";
-pub(super) const EXPIRATION: &str = "expiration";
+pub(crate) const EXPIRATION: &str = "expiration";
 
 pub(super) const TEXT_PROPERTIES: [TextProperty; 10] = {
     use BasicProperties as P;
@@ -90,6 +90,14 @@ pub(super) fn numeric_properties(from: &BasicProperties, priority: Option<u8>) -
         properties = properties.with_timestamp(*timestamp);
     }
     properties
+}
+
+/// The properties without their headers, and without the text properties that are named.
+pub(crate) fn bare_properties(from: &BasicProperties, left_out: &[&str]) -> BasicProperties {
+    let kept = (TEXT_PROPERTIES.iter()).filter(|property| !left_out.contains(&property.name));
+    let values = kept.filter_map(|property| Some((property.set, (property.get)(from).clone()?)));
+    let numeric = numeric_properties(from, *from.priority());
+    values.fold(numeric, |properties, (set, value)| set(properties, value))
 }
 
 /// The publisher's properties, or `None` if they are the delivery's.

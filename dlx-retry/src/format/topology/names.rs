@@ -1,6 +1,9 @@
 //! The names that are made from a work queue's. They are stored on brokers, so they never change.
 
+use std::hash::{BuildHasher, BuildHasherDefault};
+
 use dlx_retry_syntax::format_duration;
+use fnv::FnvHasher;
 
 use super::ReturnsTo;
 use crate::format::schedule::Holding;
@@ -33,6 +36,9 @@ pub(crate) struct Names {
     returns_aside: String,
     /// The exchange that copies are published to, with the destination queue's name as the key.
     pub(crate) moves: String,
+    /// Set if `parked` is someone else's dead-letter queue, to which `moves` alone leads. It is the
+    /// exchange that leads to `work`, in a replay.
+    pub(crate) way_out: Option<String>,
 }
 
 /// The queues beside the work queue that a worker takes messages from.
@@ -66,11 +72,34 @@ impl Names {
             returns: name("return"),
             returns_aside: name("return.aside"),
             moves: name("move"),
+            way_out: None,
         })
+    }
+
+    /// For reading someone else's dead-letter queue. Only `parked` and `moves` mean anything.
+    pub(crate) fn of_dead_letter_queue(queue: &str) -> Result<Self, Error> {
+        Ok(Self::new(queue)?.replaying_from(queue))
+    }
+
+    /// For a replay into this work queue from someone else's dead-letter queue.
+    pub(crate) fn replaying_from(self, queue: &str) -> Self {
+        // One for each queue, so that one that was left behind cannot lead to another.
+        let hash = BuildHasherDefault::<FnvHasher>::default().hash_one(&self.work);
+        Self {
+            parked: queue.into(),
+            moves: format!("{queue}.dlx-look"),
+            way_out: Some(format!("{queue}.dlx-replay.{hash:016x}")),
+            ..self
+        }
+    }
+
+    pub(crate) fn is_foreign(&self) -> bool {
+        self.way_out.is_some()
     }
 
     pub(crate) fn no_parking_lot(&self, node: &str) -> Error {
         let remedy = match self.work.strip_suffix(".parked") {
+            _ if self.is_foreign() => "check the name and the vhost".into(),
             Some(work) => format!("name the work queue, '{work}'"),
             None => "check the name and the vhost, and that a worker has started".into(),
         };

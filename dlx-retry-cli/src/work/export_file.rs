@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{File, OpenOptions};
-use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use dlx_retry::parking_lot::{Id, Parked};
@@ -16,6 +16,10 @@ pub(crate) struct Lines(BTreeSet<(Id, u64)>);
 impl Lines {
     pub(crate) fn len(&self) -> u64 {
         self.0.len() as u64
+    }
+
+    pub(crate) fn ids(&self) -> impl Iterator<Item = Id> {
+        self.0.iter().map(|(id, _)| *id)
     }
 
     pub(crate) fn insert(&mut self, line: (Id, u64)) {
@@ -61,33 +65,36 @@ impl Export {
         })
     }
 
-    /// Reads every line, and gives those that are `wanted`, or names the first bad one.
+    /// Shows `visit` every message and where it is, or names the first bad line.
     pub(crate) fn index(
         &mut self,
-        mut wanted: impl FnMut(&Parked) -> Result<bool, dlx_retry::Error>,
-    ) -> Outcome<Lines> {
-        let mut lines = Lines::default();
-        for number in 1u64.. {
-            let mut check = || {
-                let offset = self.file.stream_position()?;
-                if let Some(message) = Parked::read_line(&mut self.file)?
-                    && wanted(&message).map_err(io::Error::other)?
-                {
-                    lines.insert((message.id, offset));
-                }
-                io::Result::Ok(self.file.fill_buf()?.is_empty())
-            };
-            match check() {
-                Ok(true) => break,
-                Ok(false) => {}
-                Err(error) => {
-                    let path = self.path.display();
-                    let message = format!("{path}, line {number}: {error}. Nothing was sent");
-                    return Err(Code::Usage.because(message));
+        mut visit: impl FnMut(&Parked, (Id, u64)) -> Result<(), dlx_retry::Error>,
+    ) -> Outcome {
+        let mut offset = 0;
+        let mut check_all = || {
+            while !self.file.fill_buf()?.is_empty() {
+                offset = self.file.stream_position()?;
+                if let Some(message) = Parked::read_line(&mut self.file)? {
+                    visit(&message, (message.id, offset)).map_err(io::Error::other)?;
                 }
             }
+            io::Result::Ok(())
+        };
+        check_all().map_err(|error| {
+            let number = self.line_at(offset).map_or("?".into(), |it| it.to_string());
+            let path = self.path.display();
+            Code::Usage.because(format!("{path}, line {number}: {error}. Nothing was sent"))
+        })
+    }
+
+    /// A pretty-printed message takes several lines, so they are counted only when one is named.
+    fn line_at(&mut self, offset: u64) -> io::Result<u64> {
+        self.file.rewind()?;
+        let (mut before, mut number) = ((&mut self.file).take(offset), 1);
+        while before.skip_until(b'\n')? > 0 {
+            number += 1;
         }
-        Ok(lines)
+        Ok(number)
     }
 
     pub(crate) fn read(&mut self, (id, offset): (Id, u64)) -> io::Result<Parked> {
