@@ -14,12 +14,12 @@ async fn an_incident_takes_three_commands() {
     // More than a quorum queue gives one consumer, and more than one channel holds here.
     site.park(0..4500).await;
 
+    let sample = site.dlx("list Q --sample 1000").await.exits(0);
+    sample.says("sample of the first 1,000").says("SAMPLED");
     let list = site.dlx("list Q").await.exits(0);
-    let list = list
-        .says("holds 4,500 messages")
-        .says("sample of the first 1,000");
+    let list = list.says("holds 4,500 messages").never_says("sample");
     assert_eq!(list.out.matches("exhausted").count(), 3, "{}", list.out);
-    assert_eq!(list.row("* was declined")[1], "333");
+    assert_eq!(list.row("* was declined")[1], "1,500");
     let [group, _, _, _, example, ..] = list.row("gateway timed out after * ms")[..] else {
         panic!("{}", list.out);
     };

@@ -3,10 +3,13 @@
 mod admin;
 mod broker_limits;
 mod checking;
+mod dead_letter_queues;
 mod exporting;
+mod finding;
 mod format_1;
 mod looking;
 mod looking_harmlessly;
+mod many_queues;
 mod other_servers;
 mod pacing;
 mod planning;
@@ -20,4 +23,5 @@ mod simultaneous_policies;
 mod site;
 #[cfg(target_os = "linux")]
 mod terminal;
+mod ui;
 mod unreadable;

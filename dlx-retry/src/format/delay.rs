@@ -44,12 +44,6 @@ impl Wait {
         }
     }
 
-    /// The waits that follow it.
-    pub(crate) fn later(self) -> impl Iterator<Item = Self> {
-        let next = |wait: &Self| (!wait.rest.is_zero()).then(|| Self::next_of(wait.rest));
-        std::iter::successors(next(&self), next)
-    }
-
     pub(crate) fn total(self) -> Duration {
         self.holding.delay + self.rest
     }
@@ -77,8 +71,8 @@ mod tests {
     use crate::support::seeded;
 
     fn waits(delay: Duration) -> Vec<Duration> {
-        let first = Wait::first_of(delay).unwrap();
-        let waits = std::iter::once(first).chain(first.later());
+        let next = |wait: &Wait| (!wait.rest.is_zero()).then(|| Wait::next_of(wait.rest));
+        let waits = std::iter::successors(Wait::first_of(delay), next);
         waits.map(|wait| wait.holding.delay).collect()
     }
 

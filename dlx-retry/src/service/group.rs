@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout};
 use super::barrier::Barrier;
 use super::isolation::Process;
 use super::publishing::HoldingQueues;
-use super::unsaved::TIME_TO_SAVE;
+use super::saver::Saver;
 use crate::support::host;
 use crate::transport::{Link, Pool, Transport, Visitor};
 
@@ -29,8 +29,6 @@ pub(crate) struct ConnectOptions {
     pub(crate) client_name: String,
     pub(crate) declares: bool,
     pub(crate) repair_interval: Duration,
-    /// How long the broker is given to write a new holding queue to disk.
-    pub(crate) time_to_save: Duration,
     pub(crate) process: Arc<Process>,
 }
 
@@ -44,6 +42,7 @@ pub(crate) struct Group {
     links_given: AtomicUsize,
     spare: Link,
     pub(super) holding_queues: Arc<HoldingQueues>,
+    pub(super) saver: Saver,
     /// For requests whose refusal may close the whole connection. They go one at a time.
     pub(super) expendable: Mutex<Link>,
     declaring: Semaphore,
@@ -61,7 +60,6 @@ impl ConnectOptions {
             client_name: format!("{}@{}", program.unwrap_or_default().display(), host()),
             declares: true,
             repair_interval: Duration::from_secs(30),
-            time_to_save: TIME_TO_SAVE,
             process: Process::this_one(),
         }
     }
@@ -80,6 +78,7 @@ impl Group {
         let lender = consuming.link(0, name("consume"));
         Arc::new(Self {
             holding_queues: HoldingQueues::new(&options, lender),
+            saver: Saver::default(),
             barrier: Arc::default(),
             consumers,
             consuming,

@@ -29,13 +29,13 @@ mod publishing;
 mod queue;
 mod returner;
 mod routes;
+mod saver;
 mod settings;
 mod shared_engine;
 mod side_queues;
 mod stall;
 mod suspects;
 mod task;
-mod unsaved;
 pub(crate) mod watchdog;
 
 pub(crate) use self::ack_sink::{AckSink, ChannelScope};
@@ -52,5 +52,3 @@ pub use self::layer::DeadLetterLayer;
 pub(crate) use self::log_once::LogOnce;
 pub(crate) use self::ordering::OurTurn;
 pub(crate) use self::returner::Returner;
-#[cfg(test)]
-pub(crate) use self::unsaved::TIME_TO_SAVE;

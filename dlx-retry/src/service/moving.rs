@@ -13,7 +13,6 @@ use super::log_once::LogOnce;
 use super::ordering::ChainLink;
 use super::task::Task;
 use crate::engine::{Action, Author, Destination, Event, Fault, Move, PATIENCE, Source, copy_for};
-use crate::format::delay::Wait;
 use crate::format::headers;
 use crate::handler::describe;
 use crate::model::{Cause, Error, ErrorKind, Reason};
@@ -158,16 +157,9 @@ impl Task {
         };
         if let Destination::Holding(holding) = to {
             let returns_to = queue.returns_to();
-            let declaration = queue.provide(holding, returns_to).await?;
+            queue.provide(holding, returns_to).await?;
             let key = names.holding(holding, returns_to);
-            send(&refusals.moves, &names.moves, &key).await?;
-            // Whoever began its delay has waited for all its queues.
-            if message.received().history.remaining.is_some() {
-                return Ok(());
-            }
-            let rest = self.plan().and_then(|plan| plan.rest).unwrap_or_default();
-            let wait = Wait { holding, rest };
-            return queue.await_saved(declaration, wait, returns_to).await;
+            return send(&refusals.moves, &names.moves, &key).await;
         }
         if let (Destination::ParkingLot(_), Some((exchange, key))) = (to, &queue.topology.queue.park_to)
             && let key = key.as_deref().unwrap_or(message.routing_key())

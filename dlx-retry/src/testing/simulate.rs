@@ -77,7 +77,6 @@ where
     let options = ConnectOptions {
         // Nothing here can crash, so real consumers in this process needn't hold it back.
         process: Arc::default(),
-        time_to_save: Duration::ZERO,
         ..ConnectOptions::new(Arc::new(broker.clone()))
     };
     let worker = Worker::with_options(options).consume(consumer);

@@ -15,7 +15,7 @@ use tracing::Instrument;
 use super::report::{Journey, Report};
 use crate::handler::{Failure, Inner, Message, Outgoing, RouteSettings, decision_in};
 use crate::model::{Backoff, Disposition, Error, ErrorKind};
-use crate::service::{ConnectOptions, Consumer};
+use crate::service::Consumer;
 use crate::support::lock;
 use crate::transport::rabbit::{Address, Rabbit};
 use crate::transport::{Link, Publish, Sender};
@@ -107,12 +107,7 @@ impl TestWorker {
                 let _ = awaited.remove(index).report.send(report);
             }
         });
-        let options = ConnectOptions {
-            // A shortened delay would end before that, and its outcomes be reported out of order.
-            time_to_save: Duration::ZERO,
-            ..ConnectOptions::new(Rabbit::at(address.clone()))
-        };
-        let worker = Worker::with_options(options).consume(consumer);
+        let worker = Worker::new(address.clone()).consume(consumer);
         let health = worker.health();
         let run = worker
             .run_until(std::future::pending::<()>())

@@ -2,8 +2,6 @@
 
 use std::time::Instant;
 
-use futures_util::future::poll_immediate;
-
 use crate::prelude::*;
 
 /// 1.8 seconds and 100 ms. Rounded up, it would be 2.2 seconds.
@@ -349,29 +347,6 @@ async fn a_mistake_is_refused_and_makes_no_queue() {
         let refusal = refusal(delay, &scene.queue, key, message).await;
         assert!(refusal.contains(cause), "{refusal}");
     }
-}
-
-/// The failover tests really kill it.
-#[tokio::test]
-async fn a_message_is_sent_again_if_the_broker_may_have_died_before_it_saved_the_queue() {
-    let scene = Scene::new().await;
-    let worker = scene.start(Calls::default().failing(&scene.queue, quick()));
-    worker.await.stop().await;
-    let proxy = Proxy::to(scene.broker.port()).await;
-    let publisher = Publisher::connect(proxy.url()).await.unwrap();
-    let holding = scene.name("wait.1m40s");
-    let mut sent = Box::pin(publisher.send_after(Duration::from_secs(100), &scene.queue, "", "7"));
-    // One step at a time, so that it cannot finish between the publish and the cut.
-    within("the message to arrive", async {
-        while (scene.inspect(&holding).await).is_none_or(|it| it.message_count() == 0) {
-            assert!(poll_immediate(&mut sent).await.is_none());
-            tokio::time::sleep(ms(20)).await;
-        }
-    })
-    .await;
-    proxy.cut();
-    sent.await.unwrap();
-    scene.reach_depth(&holding, 2).await;
 }
 
 #[tokio::test]

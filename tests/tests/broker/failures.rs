@@ -59,13 +59,11 @@ async fn a_chosen_delay_is_whole_uses_a_retry_and_waits_behind_no_other(host: Ho
 
 #[apply(on_both_hosts)]
 async fn a_thousand_chosen_or_jittered_delays_need_few_queues(host: Host) {
-    // The queues of the first waits, and how many more are declared for the later ones.
-    for (jitter, first, later) in [
-        (0.25, "retry.1.1h wait.1h11m40s wait.1h5m", 0),
+    for (jitter, expected) in [
+        (0.25, "retry.1.1h wait.1h11m40s wait.1h5m"),
         (
             0.0,
             "retry.1.1h wait.1h18m20s wait.1h33m20s wait.1h5m wait.55m",
-            28,
         ),
     ] {
         let (scene, calls) = (Scene::new().await, Calls::default());
@@ -83,10 +81,18 @@ async fn a_thousand_chosen_or_jittered_delays_need_few_queues(host: Host) {
         calls.reach(1000).await;
         scene.finish(worker).await;
 
-        let mut declared = scene.queues().await;
-        declared.retain(|name| name.contains(".wait.") || name.contains(".retry."));
-        let holding = Vec::from_iter(first.split(' ').map(|suffix| scene.name(suffix)));
-        assert_eq!(declared.len(), holding.len() + later, "{declared:?}");
+        let holding = sorted(
+            scene
+                .queues()
+                .await
+                .into_iter()
+                .filter(|name| name.contains(".wait.") || name.contains(".retry."))
+                .collect(),
+        );
+        assert_eq!(
+            holding,
+            Vec::from_iter(expected.split(' ').map(|suffix| scene.name(suffix)))
+        );
         until("all to be held, in every queue", || async {
             let depths =
                 futures_util::future::join_all(holding.iter().map(|queue| scene.depth(queue)))

@@ -6,6 +6,7 @@ use dlx_retry_syntax::format_duration;
 use fnv::FnvHasher;
 
 use super::ReturnsTo;
+use super::parts::{QueuePart, table, text};
 use crate::format::schedule::Holding;
 use crate::model::{Error, ErrorKind};
 
@@ -143,6 +144,21 @@ impl Names {
         match holding.step {
             Some(step) => format!("{}.retry.{step}.{delay}{suffix}", self.work),
             None => format!("{}.wait.{delay}{suffix}", self.work),
+        }
+    }
+
+    /// A quorum queue that is deleted as soon as it is made. `roll` is any random number: the broker
+    /// fails if two do that to one name at once, and never frees a name that it has been given.
+    pub(crate) fn spare_queue(&self, roll: u8) -> QueuePart {
+        QueuePart {
+            name: format!("{}.wait.spare-{roll:02x}", self.work),
+            arguments: table([
+                ("x-queue-type", text("quorum")),
+                // On every node, since any may have a member of the other queues.
+                ("x-quorum-initial-group-size", 99.into()),
+                // In case its maker ends first.
+                ("x-expires", 10_000.into()),
+            ]),
         }
     }
 

@@ -34,6 +34,15 @@ pub(crate) struct Parts {
 }
 
 impl Parts {
+    /// Its exchanges and queues, and its bindings.
+    pub(crate) fn bindings_apart(mut self) -> (Self, Self) {
+        let bindings = Self {
+            bindings: std::mem::take(&mut self.bindings),
+            ..Self::default()
+        };
+        (self, bindings)
+    }
+
     pub(crate) fn add(&mut self, other: Self) {
         self.exchanges.extend(other.exchanges);
         self.queues.extend(other.queues);

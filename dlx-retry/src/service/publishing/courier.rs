@@ -1,6 +1,5 @@
 //! One call of a publisher: tries until the broker has answered, or the caller's time is up.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -10,7 +9,6 @@ use tokio::time::{sleep, timeout};
 use super::delayed::HoldingQueues;
 use super::in_flight::{InFlight, Place, finishing_if_dropped};
 use crate::engine::unconfirmed;
-use crate::format::delay::Wait;
 use crate::format::record::copy::frame_size;
 use crate::handler::{Addressee, Outgoing, Sending};
 use crate::model::{Error, ErrorKind, Refusal};
@@ -32,8 +30,6 @@ pub(super) struct Courier {
 pub(super) struct Tries {
     doubt: Arc<Doubt>,
     last_fault: Mutex<Option<Error>>,
-    /// Set while a delayed message has its confirm, and only waits for its queues to be saved.
-    is_confirmed: AtomicBool,
 }
 
 /// A message and where it goes, in a form that can outlive the call.
@@ -75,11 +71,7 @@ impl Courier {
             Some(limit) => timeout(limit, sent).await.map_err(|_| limit),
             None => Ok(sent.await),
         };
-        let sent = sent.unwrap_or_else(|limit| match tries.is_confirmed.load(Relaxed) {
-            // Or a short timeout would fail on a healthy broker, and the caller would send it twice.
-            true => Ok(()),
-            false => Err(self.too_late(limit, tries)),
-        });
+        let sent = sent.unwrap_or_else(|limit| Err(self.too_late(limit, tries)));
         sent.map_err(|error| match tries.doubt.may_have_arrived() {
             true => error.in_doubt(),
             false => error,
@@ -148,15 +140,9 @@ impl Courier {
         place: &Arc<Place>,
         tries: &Tries,
     ) -> Result<(), Error> {
-        let wait = Wait::first_of(delay).expect("the publisher has checked the limit");
         let send = async || {
-            let (letter, declaration) = self.holding_queues.letter(sending, queue, wait).await?;
-            self.publish(letter, place, tries).await?;
-            self.in_flight.note_answer();
-            tries.is_confirmed.store(true, Relaxed);
-            let saved = (self.holding_queues.await_saved(declaration, queue, wait)).await;
-            tries.is_confirmed.store(false, Relaxed);
-            saved
+            let letter = self.holding_queues.letter(sending, queue, delay).await?;
+            self.publish(letter, place, tries).await
         };
         match send().await {
             // Something that we have declared or seen has been deleted since.

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use lapin::BasicProperties;
+use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -13,11 +14,11 @@ use super::leases::Leases;
 use crate::format::delay::Wait;
 use crate::format::record::copy::{Purpose, Stamp, copy};
 use crate::format::schedule::Holding;
-use crate::format::topology::{Parts, ReturnsTo, Topology};
+use crate::format::topology::{Parts, QueuePart, ReturnsTo, Topology};
 use crate::handler::{Outgoing, Sending};
-use crate::model::{Error, ErrorKind, Policy, Refusal};
+use crate::model::{Counts, Error, ErrorKind, Policy, Refusal};
 use crate::service::group::ConnectOptions;
-use crate::service::unsaved::Declaration;
+use crate::service::saver::Saver;
 use crate::support::lock;
 use crate::transport::{Lifetime, Link, Request};
 
@@ -30,33 +31,21 @@ pub(in crate::service) struct HoldingQueues {
     /// Only for requests. A refusal can close a whole connection, and an alarm blocks one that publishes.
     link: Link,
     declares: bool,
-    time_to_save: Duration,
     known: Mutex<HashMap<String, Arc<Known>>>,
     one_at_a_time: tokio::sync::Mutex<()>,
+    saver: Saver,
     leases: Arc<Leases>,
     renewing: OnceLock<AbortOnDropHandle<()>>,
 }
 
 /// What has been seen and declared of one work queue.
-#[derive(Clone)]
 struct Known {
-    topology: Arc<Topology>,
+    topology: Topology,
     returns_to: ReturnsTo,
     frame_max: usize,
     seen: Instant,
-    /// With no declaration if we may not declare it.
-    provided: BTreeMap<Holding, Option<Arc<Declaration>>>,
-}
-
-impl Known {
-    fn is_believed(&self) -> bool {
-        self.seen.elapsed() < BELIEVED_FOR
-    }
-
-    fn has(&self, holding: Holding) -> bool {
-        let provided = self.provided.get(&holding);
-        provided.is_some_and(|declaration| declaration.as_ref().is_none_or(|it| it.stands()))
-    }
+    /// Each is set once its queue is ready for use.
+    wanted: Mutex<BTreeMap<Holding, Arc<OnceCell<()>>>>,
 }
 
 impl HoldingQueues {
@@ -68,23 +57,22 @@ impl HoldingQueues {
             leases: Arc::new(Leases::new(options.clone(), link.clone())),
             link,
             declares: options.declares,
-            time_to_save: options.time_to_save,
             known: Mutex::default(),
             one_at_a_time: tokio::sync::Mutex::default(),
+            saver: Saver::default(),
             renewing: OnceLock::new(),
         })
     }
 
-    /// The copy that begins this wait, addressed to a holding queue that has been declared.
+    /// The copy that begins this delay, addressed to a holding queue that has been declared.
     pub(super) async fn letter(
         &self,
         sending: &Sending<'_>,
         queue: &str,
-        wait: Wait,
-    ) -> Result<(Letter, Option<Arc<Declaration>>), Error> {
-        let known = self
-            .provide(queue, wait.holding, wait.holding.delay)
-            .await?;
+        delay: Duration,
+    ) -> Result<Letter, Error> {
+        let wait = Wait::first_of(delay).expect("the publisher has checked the limit");
+        let known = self.provide(queue, wait.holding).await?;
         let stamp = Stamp {
             queue,
             exchange: "",
@@ -105,39 +93,19 @@ impl HoldingQueues {
         let user_id = sending.message.properties.user_id().clone();
         let properties = (user_id.into_iter()).fold(copy.properties, BasicProperties::with_user_id);
         let names = &known.topology.names;
-        let letter = Letter {
+        let holding_queue = names.holding(wait.holding, known.returns_to);
+        self.leases.keep(queue, &holding_queue, wait.holding.delay);
+        let renew = || AbortOnDropHandle::new(tokio::spawn(self.leases.clone().renew_for_ever()));
+        self.renewing.get_or_init(renew);
+        Ok(Letter {
             exchange: names.moves.clone(),
-            routing_key: names.holding(wait.holding, known.returns_to),
+            routing_key: holding_queue,
             message: Outgoing {
                 body: sending.message.body.clone(),
                 properties,
             },
             mandatory: true,
-        };
-        Ok((letter, known.provided[&wait.holding].clone()))
-    }
-
-    /// For a copy that has begun this wait: returns once each queue of its whole delay has been
-    /// saved, so that the workers that pass it on needn't wait.
-    pub(super) async fn await_saved(
-        &self,
-        first: Option<Arc<Declaration>>,
-        queue: &str,
-        wait: Wait,
-    ) -> Result<(), Error> {
-        let mut declarations = Vec::from_iter(first);
-        for Wait { holding, rest } in wait.later() {
-            match self.provide(queue, holding, wait.total() - rest).await {
-                Ok(known) => declarations.extend(known.provided[&holding].clone()),
-                // The copy is on its way, and whoever passes it on deals with this.
-                Err(error) if error.is_transient() => {}
-                Err(_) => self.leave_undeclared(queue, holding),
-            }
-        }
-        for declaration in declarations {
-            declaration.saved().await?;
-        }
-        Ok(())
+        })
     }
 
     /// Gives whether anything was known of it.
@@ -150,72 +118,59 @@ impl HoldingQueues {
         self.link.close().await;
     }
 
-    /// Each refusal is an error in the broker's log, so it isn't asked for again until a publish needs it.
-    fn leave_undeclared(&self, queue: &str, holding: Holding) {
-        if let Some(known) = lock(&self.known).get_mut(queue) {
-            Arc::make_mut(known).provided.insert(holding, None);
-        }
-    }
-
-    /// Declares the holding queue unless we have, and keeps it in use for this long.
-    async fn provide(
-        &self,
-        queue: &str,
-        holding: Holding,
-        needed_for: Duration,
-    ) -> Result<Arc<Known>, Error> {
-        let known = lock(&self.known).get(queue).cloned();
-        let known = match known.filter(|known| known.is_believed() && known.has(holding)) {
-            Some(known) => known,
-            None => Box::pin(self.look_and_declare(queue, holding)).await?,
-        };
-        let name = known.topology.names.holding(holding, known.returns_to);
-        self.leases.keep(queue, &name, needed_for);
-        let renew = || AbortOnDropHandle::new(tokio::spawn(self.leases.clone().renew_for_ever()));
-        self.renewing.get_or_init(renew);
+    async fn provide(&self, queue: &str, holding: Holding) -> Result<Arc<Known>, Error> {
+        let known = self.know(queue).await?;
+        let provided = lock(&known.wanted).entry(holding).or_default().clone();
+        let declare = || Box::pin(self.declare_holding(&known, holding));
+        provided.get_or_try_init(declare).await?;
         Ok(known)
     }
 
-    async fn look_and_declare(&self, queue: &str, holding: Holding) -> Result<Arc<Known>, Error> {
-        let _one_at_a_time = self.one_at_a_time.lock().await;
-        let earlier = lock(&self.known).get(queue).cloned();
-        let mut known = match earlier {
-            Some(known) if known.is_believed() => known,
-            earlier => Arc::new(self.look(queue, earlier).await?),
-        };
-        if !known.has(holding) {
-            let declaration = self.declare_holding(&known, holding).await?;
-            Arc::make_mut(&mut known)
-                .provided
-                .insert(holding, declaration);
+    async fn know(&self, queue: &str) -> Result<Arc<Known>, Error> {
+        let latest = || lock(&self.known).get(queue).cloned();
+        let believed = || latest().filter(|known| known.seen.elapsed() < BELIEVED_FOR);
+        if let Some(known) = believed() {
+            return Ok(known);
         }
+        let _one_at_a_time = self.one_at_a_time.lock().await;
+        if let Some(known) = believed() {
+            return Ok(known);
+        }
+        let known = Arc::new(self.look(queue, latest()).await?);
         lock(&self.known).insert(queue.into(), known.clone());
         Ok(known)
     }
 
-    async fn declare_holding(
-        &self,
-        known: &Known,
-        holding: Holding,
-    ) -> Result<Option<Arc<Declaration>>, Error> {
+    /// The queue is bound only once it is saved, so one that holds a message has been.
+    async fn declare_holding(&self, known: &Known, holding: Holding) -> Result<(), Error> {
         if !self.declares {
-            return Ok(None);
+            return Ok(());
         }
-        let (topology, connection) = (&known.topology, self.link.connection().await?);
-        let parts = topology.holding(holding, known.returns_to);
-        let name = topology.names.holding(holding, known.returns_to);
-        let declaration = match self.declare(&parts).await {
-            Ok(()) => Some(Declaration::new(name, &connection, self.time_to_save)),
-            // It may be there already, which the publish will show.
-            Err(error) if error.kind() == ErrorKind::Permission => None,
-            Err(error) => return Err(error),
+        let topology = &known.topology;
+        let (queue, binding) = topology.holding(holding, known.returns_to).bindings_apart();
+        let declared = async {
+            if self.declare(&queue).await?.ready == 0 {
+                let spare = topology.names.spare_queue(fastrand::u8(..));
+                self.saver.save(self.make_and_delete(spare)).await;
+            }
+            self.declare(&binding).await
         };
+        match declared.await {
+            // It may be there already, which the publish will show.
+            Err(error) if error.kind() == ErrorKind::Permission => {}
+            declared => drop(declared?),
+        }
         let _ = self.declare(&topology.sign_of_chosen_delays()).await;
-        Ok(declaration)
+        Ok(())
+    }
+
+    async fn make_and_delete(&self, queue: QueuePart) -> Result<(), Error> {
+        (self.ask(Request::DeclareQueue(&queue, Lifetime::default()))).await?;
+        self.ask(Request::DeleteQueue(&queue.name)).await.map(drop)
     }
 
     async fn look(&self, queue: &str, earlier: Option<Arc<Known>>) -> Result<Known, Error> {
-        let topology = Arc::new(Topology::new(queue, &Policy::default())?);
+        let topology = Topology::new(queue, &Policy::default())?;
         let names = &topology.names;
         // Without this, a mistyped name would make queues that nobody reads.
         if self.exists(&names.moves).await? == Some(false) {
@@ -223,19 +178,16 @@ impl HoldingQueues {
                 "no dlx-retry worker has declared it; check the name, and start its worker first";
             return Err(Error::new(ErrorKind::NotFound, text).on_queue(queue));
         }
-        let had_aside_queue = (earlier.iter()).any(|it| it.returns_to == ReturnsTo::AsideQueue);
+        let had_aside_queue = earlier.is_some_and(|it| it.returns_to == ReturnsTo::AsideQueue);
         let aside_sign = names.returns_to(ReturnsTo::AsideQueue);
-        let returns_to = match self.is_in_use(aside_sign, had_aside_queue).await? {
-            true => ReturnsTo::AsideQueue,
-            false => ReturnsTo::WorkQueue,
-        };
-        // If one of these has been deleted, a publish shows it.
-        let earlier = earlier.filter(|it| it.returns_to == returns_to);
         Ok(Known {
-            returns_to,
+            returns_to: match self.is_in_use(aside_sign, had_aside_queue).await? {
+                true => ReturnsTo::AsideQueue,
+                false => ReturnsTo::WorkQueue,
+            },
             frame_max: self.link.connection().await?.peer().frame_max,
             seen: Instant::now(),
-            provided: earlier.map(|it| it.provided.clone()).unwrap_or_default(),
+            wanted: Mutex::default(),
             topology,
         })
     }
@@ -246,7 +198,7 @@ impl HoldingQueues {
         let if_unused = true;
         if !expected && self.declares {
             match self.ask(Request::DeleteExchange { name, if_unused }).await {
-                Ok(()) => return Ok(false),
+                Ok(_) => return Ok(false),
                 Err(error) if error.is_transient() => return Err(error),
                 Err(_) => {}
             }
@@ -257,27 +209,30 @@ impl HoldingQueues {
     /// `None` if the account may not look.
     async fn exists(&self, exchange: &str) -> Result<Option<bool>, Error> {
         match self.ask(Request::FindExchange(exchange)).await {
-            Ok(()) => Ok(Some(true)),
+            Ok(_) => Ok(Some(true)),
             Err(error) if error.is_transient() => Err(error),
             Err(error) => Ok((error.kind() != ErrorKind::Permission).then_some(false)),
         }
     }
 
-    async fn declare(&self, parts: &Parts) -> Result<(), Error> {
+    /// Gives the answer to its last request.
+    async fn declare(&self, parts: &Parts) -> Result<Counts, Error> {
+        let _one_at_a_time = self.one_at_a_time.lock().await;
         let exchanges = parts.exchanges.iter().map(Request::DeclareExchange);
         let queues = (parts.queues.iter()).map(|it| Request::DeclareQueue(it, Lifetime::default()));
         let bindings = parts.bindings.iter().map(Request::Bind);
+        let mut counts = Counts::default();
         for request in Vec::from_iter(exchanges.chain(queues).chain(bindings)) {
             let declared = self.ask(request).await;
-            declared.map_err(|error| error.context("cannot declare the holding queue"))?;
+            counts = declared.map_err(|error| error.context("cannot declare the holding queue"))?;
         }
-        Ok(())
+        Ok(counts)
     }
 
-    async fn ask(&self, request: Request<'_>) -> Result<(), Error> {
+    async fn ask(&self, request: Request<'_>) -> Result<Counts, Error> {
         let connection = self.link.connection().await?;
         match connection.ask(request).await {
-            Ok(_) => Ok(()),
+            Ok(counts) => Ok(counts),
             // For a name that isn't ASCII, the broker refuses by closing the connection.
             Err(error) if error.is(Refusal::Unworded) => {
                 connection.cut();

@@ -41,12 +41,12 @@ impl Leases {
         }
     }
 
-    /// For a message that will have left the holding queue after this long.
+    /// For a message that is about to wait this long in the holding queue.
     pub(super) fn keep(&self, work_queue: &str, holding_queue: &str, delay: Duration) {
         let needed_until = Instant::now() + delay + self.options.lease_interval();
         let mut leases = lock(&self.leases);
         if let Some(lease) = leases.get_mut(holding_queue) {
-            lease.needed_until = needed_until.max(lease.needed_until);
+            lease.needed_until = needed_until;
             return;
         }
         let lease = Lease {

@@ -66,6 +66,11 @@ impl Declarer<'_> {
         }
     }
 
+    pub(super) async fn make_and_delete(&self, queue: QueuePart) -> Result<(), Error> {
+        (self.tell(Request::DeclareQueue(&queue, Lifetime::default()))).await?;
+        self.tell(Request::DeleteQueue(&queue.name)).await
+    }
+
     pub(super) async fn delete_exchange(&self, name: &str) -> Result<(), Error> {
         let if_unused = false;
         let deleted = self.tell(Request::DeleteExchange { name, if_unused }).await;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::hosts::Host;
 use super::network::{Faulty, Life, Network};
@@ -11,7 +11,7 @@ use super::on_a_paused_clock;
 use super::scenario::{ms, someone_elses_queue};
 use crate::handler::{Failure, Message, Publisher};
 use crate::model::{Policy, Queue};
-use crate::service::{ConnectOptions, Consumer, HealthSender, TIME_TO_SAVE};
+use crate::service::{ConnectOptions, Consumer, HealthSender};
 use crate::support::lock;
 use crate::transport::memory::MemoryBroker;
 use crate::transport::{Lifetime, Link, Request, Transport, Version};
@@ -135,30 +135,4 @@ fn so_is_a_delay_of_up_to_thirty_days() {
             );
         }
     }
-}
-
-#[test]
-fn only_the_first_use_of_a_delay_waits_for_its_queues_and_a_timeout_just_ends_that() {
-    on_a_paused_clock(0, async {
-        let broker = MemoryBroker::new(Version([4, 2, 5]));
-        let options = ConnectOptions::new(Arc::new(broker.clone()));
-        let consumer = Consumer::new("q", Policy::default(), async || Ok::<_, Failure>(()));
-        let service = consumer.erased().into_service_with(options.clone());
-        drop(service.await.unwrap());
-        let publisher = Publisher::beside(HealthSender::default().health(), &options);
-        let time_of = async |publisher: &Publisher, seconds| {
-            let (began, delay) = (Instant::now(), Duration::from_secs(seconds));
-            publisher.send_after(delay, "q", "", "7").await.unwrap();
-            began.elapsed()
-        };
-        assert_eq!(time_of(&publisher, 600).await, TIME_TO_SAVE);
-        assert_eq!(time_of(&publisher, 600).await, ms(0));
-        // The second wait of ten minutes.
-        assert_eq!(time_of(&publisher, 39).await, ms(0));
-        sleep(DAY).await;
-        assert_eq!(time_of(&publisher, 600).await, ms(0));
-        let hasty = publisher.clone().timeout(ms(300));
-        assert_eq!(time_of(&hasty, 100).await, ms(300));
-        assert_eq!(broker.totals(&[]), (5, 0));
-    });
 }

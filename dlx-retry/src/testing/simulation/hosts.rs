@@ -47,9 +47,11 @@ impl Host {
 
     async fn run(self, life: &Arc<Life>, consumers: Vec<Consumer<Inner>>) -> Result<(), Error> {
         let options = ConnectOptions {
+            transport: Arc::new(Faulty(life.clone())),
             client_name: "simulation".into(),
+            declares: true,
+            repair_interval: Duration::from_secs(30),
             process: Arc::default(),
-            ..ConnectOptions::new(Arc::new(Faulty(life.clone())))
         };
         let worker = |consumers: Vec<_>| {
             let worker = Worker::with_options(options.clone());

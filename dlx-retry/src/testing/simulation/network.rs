@@ -47,8 +47,6 @@ pub(super) struct Network {
     pub(super) connections: AtomicUsize,
     /// When each queue was last kept in use.
     pub(super) visits: Mutex<BTreeMap<String, Instant>>,
-    /// When a holding queue for a chosen delay was last declared.
-    pub(super) holding_declared: Mutex<Option<Instant>>,
 }
 
 /// One process, from its start to its end.
@@ -84,7 +82,6 @@ impl Network {
             calls: AtomicUsize::new(0),
             connections: AtomicUsize::new(0),
             visits: Mutex::default(),
-            holding_declared: Mutex::default(),
         })
     }
 
@@ -290,12 +287,6 @@ impl RawChannel for FaultyChannel {
     }
 
     fn request<'a>(&'a self, request: Request<'a>) -> Reply<'a, Counts> {
-        if let Request::DeclareQueue(queue, _) = request
-            && let Some((_, delay)) = queue.name.split_once(".wait.")
-            && delay.starts_with(|first: char| first.is_ascii_digit())
-        {
-            *lock(&self.1.life.network.holding_declared) = Some(Instant::now());
-        }
         Box::pin(self.1.call(AT_A_REQUEST, self.0.request(request)))
     }
 

@@ -17,8 +17,7 @@ use crate::format::headers::from_text;
 use crate::format::topology::{Binding, ExchangePart, QueuePart};
 use crate::handler::{Inner, Router};
 use crate::model::{Backoff, Exchange, Policy, Queue};
-use crate::service::{Consumer, TIME_TO_SAVE};
-use crate::support::lock;
+use crate::service::Consumer;
 use crate::transport::memory::MemoryBroker;
 use crate::transport::{Lifetime, Link, Publish, Request, Sender, Version};
 
@@ -255,10 +254,7 @@ async fn until_nothing_is_left(network: &Network, running: &AtomicUsize) {
         if ready + unacked == 0 {
             return;
         }
-        // An original is kept until the broker has saved the new queue that its copy is in.
-        let may_hold =
-            lock(&network.holding_declared).is_some_and(|at| at.elapsed() < TIME_TO_SAVE);
-        held_for = if unacked > 0 && running.load(SeqCst) == 0 && !may_hold {
+        held_for = if unacked > 0 && running.load(SeqCst) == 0 {
             held_for + 1
         } else {
             0
