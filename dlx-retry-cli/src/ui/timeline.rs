@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 const MOST_BARS: u64 = 72;
+/// A few bars would be as wide as the page.
+const LEAST_BARS: u64 = 24;
 /// In seconds. Each divides the next, so that bars can be joined.
 const WIDTHS: [u64; 10] = [1, 5, 15, 60, 300, 900, 3600, 6 * 3600, 86_400, 7 * 86_400];
 
@@ -41,10 +43,12 @@ impl Timeline {
         }
     }
 
-    /// Each bar's start and count, from the first message to the last.
+    /// Each bar's start and count, up to the last message.
     pub(super) fn bars(&self) -> Vec<(u64, u64)> {
-        let starts = (self.ends().into_iter())
-            .flat_map(|(first, last)| (first..=last).step_by(self.width as usize));
+        let starts = self.ends().into_iter().flat_map(|(first, last)| {
+            let first = first.min(last.saturating_sub((LEAST_BARS - 1) * self.width));
+            (first..=last).step_by(self.width as usize)
+        });
         Vec::from_iter(starts.map(|start| (start, *self.counts.get(&start).unwrap_or(&0))))
     }
 
@@ -74,7 +78,7 @@ mod tests {
 
     #[test]
     fn a_gap_is_an_empty_bar() {
-        assert_eq!(of([12, 10, 10]).bars(), [(10, 2), (11, 0), (12, 1)]);
+        assert_eq!(of([92, 90, 90]).bars()[21..], [(90, 2), (91, 0), (92, 1)]);
     }
 
     #[test]

@@ -114,13 +114,25 @@ async fn the_aside_queue_and_the_ways_to_it_are_shown_and_checked() {
 
 #[tokio::test]
 async fn a_broker_without_statistics_can_be_checked_and_fixed() {
-    let config = "management.disable_stats = true\nmanagement.enable_queue_totals = true";
+    // The first is how the official image without `-management` runs the plugin.
+    tokio::join!(
+        check_and_fix_with("management_agent.disable_metrics_collector = true"),
+        check_and_fix_with(
+            "management.disable_stats = true\nmanagement.enable_queue_totals = true"
+        ),
+    );
+}
+
+async fn check_and_fix_with(config: &str) {
     let broker = dlx_retry::testing::Broker::builder().config(config);
     let site = Site::on(broker.start().await.unwrap().into(), |queue| queue).await;
+    site.park(0..7).await;
     site.govern_lot(json!({ "expires": 600_000 })).await;
     // Such a broker ends its list early, without saying so, if a queue takes a second to answer.
     for (line, code, words) in [
         ("status Q", 0, "parking lot"),
+        ("status --json", 0, r#""parked":7"#),
+        ("check Q --json", 6, r#""dangers":1,"#),
         ("check Q", 6, "a policy sets expires"),
         ("check Q --fix --yes", 0, "Found no danger"),
     ] {

@@ -33,6 +33,26 @@ async fn an_export_edited_on_windows_replaces_its_originals() {
 }
 
 #[tokio::test]
+async fn an_export_that_was_pretty_printed_or_given_local_times_reads_the_same() {
+    let site = Site::new().await;
+    site.park(0..3).await;
+    let mut export = site.export().await;
+    export[0]["parked_at"] = json!("2020-01-01T05:30:00+05:30");
+    export[1]["parked_at"] = json!("2020-01-01 00:00:00Z");
+    let pretty = Vec::from_iter(export.iter().map(|line| format!("{line:#}\n")));
+    let pretty = format!("\u{feff}{}", pretty.concat().replace('\n', "\r\n"));
+    site.write("bad.jsonl", format!("{pretty}{{}}"));
+    let refused = site.dlx("replay Q --from bad.jsonl --yes").await.exits(2);
+    refused.says(&format!("line {}:", pretty.lines().count() + 1));
+
+    site.write("pretty.jsonl", pretty);
+    let times = "--since 2020-01-01T00:00Z --until 2020-01-01T00:00:01Z";
+    let replay = format!("replay Q --from pretty.jsonl {times} --yes");
+    site.dlx(&replay).await.exits(0);
+    assert_eq!(site.take_numbers("Q").await, [0, 1, 2]);
+}
+
+#[tokio::test]
 async fn a_bad_line_is_named_before_anything_is_sent() {
     let site = Site::new().await;
     site.park(0..2).await;
@@ -55,6 +75,11 @@ async fn a_bad_line_is_named_before_anything_is_sent() {
             "belongs to the queue 'refunds'",
         ),
         (with("format", json!(2)), "format 2"),
+        (with("body", json!({ "id": 7 })), "body is not a string"),
+        (with("attempts", json!("3")), "attempts: invalid type"),
+        (with("parked_at", json!("2020-01-01 09:30")), "parked_at is"),
+        (json!(export).to_string().into(), "it is an array"),
+        (format!("{:#}", json!(export)).into(), "it is an array"),
         (
             with(
                 "properties",

@@ -105,7 +105,7 @@ async fn what_a_worker_parked_is_grouped_by_kind_and_shown_with_its_history() {
     site.await_depth("Q.parked", 2).await;
 
     let list = site.dlx("list Q").await.exits(0).never_says("sample");
-    let row = list.row("[stock] no stock of");
+    let row = list.row("[stock] different errors");
     assert_eq!(row[1], "2");
     let shown = site.dlx(&format!("show Q {}", row[4])).await.exits(0);
     assert_eq!(shown.row("failed attempts")[2], "2");

@@ -55,6 +55,8 @@ async fn every_outcome_is_counted() {
         ),
         (4, 0)
     );
+    let id = note(&scene.parked().await, "id");
+    assert_eq!(scene.logs(&format!("id=\"{id}\"")).len(), 1);
 }
 
 #[derive(Clone, Debug, Default)]

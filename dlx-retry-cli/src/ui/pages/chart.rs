@@ -7,9 +7,6 @@ use crate::ui::timeline::Timeline;
 use crate::words;
 use crate::work::summary::Summary;
 
-/// A few bars would otherwise be as wide as the page.
-const LEAST_SLOTS: usize = 24;
-
 pub(super) fn trend(summary: &Summary) -> Markup {
     let mut heights = Vec::from_iter(summary.heights(18));
     if let [only] = heights[..] {
@@ -31,8 +28,6 @@ pub(super) fn trend(summary: &Summary) -> Markup {
 pub(super) fn timeline(timeline: &Timeline, place: &Place) -> Markup {
     let (bars, width) = (timeline.bars(), timeline.width);
     let most = bars.iter().map(|(_, count)| *count).max().unwrap_or(1);
-    let slots = bars.len().max(LEAST_SLOTS);
-    let first_slot = (slots - bars.len()) / 2;
     let scale = format!(
         "A bar is {}, and the tallest is {}.",
         words::span(width),
@@ -41,14 +36,14 @@ pub(super) fn timeline(timeline: &Timeline, place: &Place) -> Markup {
     html! {
         @if let Some(((first, _), (last, _))) = bars.first().zip(bars.last()) {
             figure {
-                svg.bars viewBox={ "0 0 " (slots * 10) " 100" } preserveAspectRatio="none"
+                svg.bars viewBox={ "0 0 " (bars.len() * 10) " 100" } preserveAspectRatio="none"
                     role="img" aria-label={ "When they were parked. " (scale) } {
                     @for (index, (start, count)) in bars.iter().enumerate().filter(|(_, bar)| bar.1 > 0) {
                         @let height = (count * 100 / most).max(2);
                         @let within = place.with("since", time(*start)).with("until", time(start + width));
                         a href=(within.url("list")) tabindex="-1" {
                             title { (words::messages(*count)) " from " (time(*start)) }
-                            rect x=((first_slot + index) * 10 + 1) y=(100 - height) width="8" height=(height) {}
+                            rect x=(index * 10 + 1) y=(100 - height) width="8" height=(height) {}
                         }
                     }
                 }

@@ -42,8 +42,8 @@ pub(in crate::ui) fn list(app: &App, look: &Look, listing: &Listing, summary: &S
                 h1 { (text(place.lot.name())) }
                 p.quiet {
                     @if !place.filters.is_empty() { b { (words::number(matched)) } " of " }
-                    (words::messages(coverage.parked)) " parked, as of " (words::age(read_at, now)) " ago "
-                    span.trend { (chart::trend(summary)) }
+                    (words::messages(coverage.parked)) " parked, read " (words::age(read_at, now)) " ago "
+                    @if summary.change() != 0 { span.trend { (chart::trend(summary)) } }
                     @if let Some(trouble) = summary.trouble() { " " span.tag.bad { (trouble) } }
                 }
             }

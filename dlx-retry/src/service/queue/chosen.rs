@@ -14,9 +14,11 @@ use crate::model::Error;
 use crate::support::lock;
 use crate::transport::Cooldown;
 
+/// It is set once its queue is ready for use.
+type Provided = Arc<OnceCell<()>>;
+
 pub(super) struct ChosenState {
-    /// Each is set once its queue is ready for use.
-    wanted: Mutex<BTreeMap<(Holding, ReturnsTo), Arc<OnceCell<()>>>>,
+    wanted: Mutex<BTreeMap<(Holding, ReturnsTo), Provided>>,
     refusals: Cooldown,
     pub(super) added: Notify,
 }
