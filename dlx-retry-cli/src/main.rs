@@ -54,7 +54,7 @@ enum Command {
     /// Show one parked message
     Show(show::Args),
     /// Send parked messages back to their work queue, with fresh retries
-    Replay(replay::Args),
+    Replay(Box<replay::Args>),
     /// Delete parked messages
     Purge(purge::Args),
     /// Serve a page for the same work, on this machine only
@@ -88,7 +88,7 @@ async fn run(
         Command::Status(args) => status::run(args, &broker, json).await,
         Command::List(args) => list::run(args, &broker, json).await,
         Command::Show(args) => show::run(args, &broker, json).await,
-        Command::Replay(args) => replay::run(args, &broker, json).await,
+        Command::Replay(args) => replay::run(*args, &broker, json).await,
         Command::Purge(args) => purge::run(args, &broker, json).await,
         Command::Ui(args) => ui::run(args, broker, json).await,
         Command::Plan(args) => plan::run(&args, &broker, json),
