@@ -182,6 +182,10 @@ impl Task<'_> {
         let outcome = match ended.exit {
             Some(mut exit) if self.has_several_parts => {
                 exit.message = format!("{}: {}", ending::name_of(way), exit.message);
+                if exit.code == Code::Usage {
+                    // That code promises that nothing was changed.
+                    exit.code = Code::Failed;
+                }
                 Err(exit)
             }
             exit => exit.map_or(printed, Err),

@@ -30,6 +30,8 @@ pub(super) enum Action {
 
 pub(super) struct Job {
     pub(super) number: u64,
+    /// The number of the reading whose page started it.
+    look: u64,
     pub(super) lot: Lot,
     pub(super) is_purge: bool,
     pub(super) count: u64,
@@ -48,14 +50,18 @@ pub(super) struct Jobs {
 }
 
 impl Jobs {
+    /// If that reading has started one already, as with a form that is sent twice, gives that one.
     pub(super) fn start(
         &self,
         app: &Arc<App>,
-        lot: &Lot,
+        (look, lot): (u64, &Lot),
         parts: Vec<(Way, Selection)>,
         (action, saved_to): (Action, Option<PathBuf>),
     ) -> Arc<Job> {
         let mut kept = lock(&self.kept);
+        if let Some(job) = kept.iter().find(|job| job.look == look) {
+            return job.clone();
+        }
         let job = Arc::new(Job {
             number: kept.front().map_or(1, |latest| latest.number + 1),
             lot: lot.clone(),
@@ -65,6 +71,7 @@ impl Jobs {
             latest: Mutex::default(),
             remarks: Mutex::default(),
             ended: SetOnce::new(),
+            look,
             saved_to,
         });
         kept.push_front(job.clone());

@@ -1,6 +1,6 @@
 //! Readings of a parking lot. Each runs as a task, and what it found is kept for a little while.
 //!
-//! Only counts and one page of messages are kept, so another page or filter is another reading.
+//! Only counts and one page of messages are kept, so another page or search is another reading.
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
@@ -9,22 +9,19 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use dlx_retry::parking_lot::{Id, Parked};
-use dlx_retry::text::printable;
 use tokio::sync::SetOnce;
 
 use super::app::{App, lock};
 use super::editing;
+use super::listing::Listings;
 use super::place::Place;
-use super::timeline::Timeline;
 use crate::exit::{Code, Outcome};
 use crate::work::choice::{self, Choice, Goal};
-use crate::work::groups::Groups;
 use crate::work::lot::Lot;
-use crate::work::reading::{self, Coverage, Extent, Progress};
+use crate::work::reading::{self, Extent, Progress};
 use crate::work::session::Session;
 use crate::work::{body, details};
 
-pub(super) const PAGE_SIZE: u64 = 50;
 const MOST_KEPT: usize = 12;
 /// A reading is shown for this long, or for ten times as long as it took.
 const FRESH_FOR: Duration = Duration::from_secs(15);
@@ -53,24 +50,9 @@ pub(super) struct Ended {
 }
 
 pub(super) enum Found {
-    List(Listing),
+    List(Box<Listings>),
     Message(Shown),
     Count(Choice),
-}
-
-#[derive(Default)]
-pub(super) struct Listing {
-    pub(super) coverage: Coverage,
-    pub(super) groups: Groups,
-    pub(super) timeline: Timeline,
-    pub(super) lines: Vec<Line>,
-}
-
-pub(super) struct Line {
-    pub(super) id: Id,
-    pub(super) parked_at: Option<SystemTime>,
-    pub(super) routing_key: String,
-    pub(super) error: String,
 }
 
 pub(super) struct Shown {
@@ -105,12 +87,11 @@ impl Looks {
     /// The reading that is under way or still fresh, or else a new one.
     pub(super) fn at(&self, app: &Arc<App>, purpose: Purpose, place: Place) -> Arc<Look> {
         let mut kept = lock(&self.kept);
-        let is_fresh =
-            |look: &Look| (look.ended.get()).is_none_or(|it| Instant::now() < it.stale_from);
-        let latest = kept
+        let mut fresh = kept
             .iter()
-            .rfind(|it| it.purpose == purpose && it.place == place);
-        if let Some(look) = latest.filter(|look| is_fresh(look)) {
+            .rev()
+            .filter(|it| it.purpose == purpose && it.is_fresh());
+        if let Some(look) = fresh.find(|it| it.place == place || it.has_group_at(&place)) {
             return look.clone();
         }
         let look = Arc::new(Look {
@@ -146,6 +127,15 @@ impl Looks {
 }
 
 impl Look {
+    fn is_fresh(&self) -> bool {
+        (self.ended.get()).is_none_or(|ended| Instant::now() < ended.stale_from)
+    }
+
+    fn has_group_at(&self, place: &Place) -> bool {
+        let found = self.ended.get().map(|ended| &ended.found);
+        matches!(found, Some(Ok(Found::List(all))) if all.at(&self.place, place).is_some())
+    }
+
     async fn run(self: Arc<Self>, app: Arc<App>) {
         let turn = app.turn_at(&self.place.lot, &self.progress.stop).await;
         let began = Instant::now();
@@ -174,15 +164,15 @@ impl Look {
         let (lots, filter) = (std::slice::from_ref(&place.lot), place.filter()?);
         let goal = match self.purpose {
             Purpose::List => {
-                let mut listing = Listing::default();
+                let mut listings = Box::<Listings>::default();
                 let read = reading::read(session, lots, Extent::All, progress, |_, message| {
                     if filter.matches(&message) {
-                        listing.add(place, message);
+                        listings.add(place, &message);
                     }
                     ControlFlow::Continue(())
                 });
-                listing.coverage = read.await?;
-                return Ok(Found::List(listing));
+                listings.coverage = read.await?;
+                return Ok(Found::List(listings));
             }
             Purpose::Show => {
                 let id = filter.id.first();
@@ -195,22 +185,6 @@ impl Look {
         };
         let chosen = choice::choose(session, lots, (&filter, None), goal, progress);
         chosen.await.map(Found::Count)
-    }
-}
-
-impl Listing {
-    fn add(&mut self, place: &Place, message: Parked) {
-        let is_on_page = self.groups.total / PAGE_SIZE == place.page;
-        self.groups.add(&place.lot, &message);
-        self.timeline.add(message.parked_at);
-        if is_on_page {
-            self.lines.push(Line {
-                id: message.id,
-                parked_at: message.parked_at,
-                routing_key: message.routing_key,
-                error: printable(&message.error, 300),
-            });
-        }
     }
 }
 

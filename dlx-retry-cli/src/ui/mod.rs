@@ -7,6 +7,7 @@ mod app;
 mod editing;
 mod guard;
 mod jobs;
+mod listing;
 mod looks;
 mod pages;
 mod place;

@@ -73,13 +73,16 @@ async fn look(State(app): Shared, RawQuery(query): RawQuery, purpose: Purpose) -
     if let Err(exit) = place.filter() {
         return Err(pages::bad_search(&place, exit));
     }
-    let look = app.looks.at(&app, purpose, place);
+    let look = app.looks.at(&app, purpose, place.clone());
     let Ok(ended) = timeout(PATIENCE, look.ended.wait()).await else {
         return Ok(pages::waiting(&app, &look).into_response());
     };
     let page = match &ended.found {
-        Ok(Found::List(listing)) => pages::list(&app, &look, listing, &summary),
-        Ok(Found::Message(shown)) => pages::message(&app, &look.place, shown),
+        Ok(Found::List(all)) => {
+            let listing = all.at(&look.place, &place).unwrap_or(&all.whole);
+            pages::list(&app, &place, listing, (all.coverage, ended.at), &summary)
+        }
+        Ok(Found::Message(shown)) => pages::message(&app, &look, shown),
         Ok(Found::Count(choice)) => pages::confirm(&look, choice),
         Err(exit) => {
             // So that reloading tries again.
@@ -123,6 +126,7 @@ async fn edit(State(app): Shared, RawQuery(query): RawQuery, form: Bytes) -> Ans
     may_change(&app)?;
     let (place, mut form) = (Place::read(query)?, Fields::read(&form));
     app.summary_of(&place.lot)?;
+    let look = form.take_number("look")?;
     let (to, was_json) = (form.take_filled("to"), form.take("json").is_some());
     let way = Goal::Replay(to.as_deref()).way_for_none(&place.lot);
     let (&[id], Some(body), Some(to)) = (&place.filter()?.id[..], form.take("body"), &way.to)
@@ -132,11 +136,13 @@ async fn edit(State(app): Shared, RawQuery(query): RawQuery, form: Bytes) -> Ans
             .into());
     };
     if let Some(fault) = editing::json_fault(&body).filter(|_| was_json) {
-        return Err(pages::bad_edit(&place, (to, &body), &fault));
+        return Err(pages::bad_edit(&place, look, (to, &body), &fault));
     }
     let action = Action::Replay(Box::default(), Some(body));
     let parts = vec![(way, [id].into_iter().collect())];
-    let job = app.jobs.start(&app, &place.lot, parts, (action, None));
+    let job = app
+        .jobs
+        .start(&app, (look, &place.lot), parts, (action, None));
     Ok(Redirect::to(&job.url()).into_response())
 }
 
@@ -197,7 +203,12 @@ fn start(
     else {
         return Err(pages::out_of_date());
     };
-    let job = (app.jobs).start(app, &look.place.lot, parts.clone(), prepare()?);
+    let job = (app.jobs).start(
+        app,
+        (look.number, &look.place.lot),
+        parts.clone(),
+        prepare()?,
+    );
     Ok(Redirect::to(&job.url()).into_response())
 }
 

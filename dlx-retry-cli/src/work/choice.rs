@@ -35,11 +35,12 @@ pub(crate) struct Choice {
 }
 
 impl Goal<'_> {
-    /// `None` if the message doesn't say where it died.
+    /// `None` if the message doesn't name another queue that it died in.
     pub(crate) fn way(self, lot: &Lot, message: &Parked) -> Option<Way> {
         let mut way = self.way_for_none(lot);
         if matches!(self, Self::Replay(_)) && way.to.is_none() {
-            way.to = Some(Some(message.queue.clone()).filter(|queue| !queue.is_empty())?);
+            let is_another = |queue: &&String| !queue.is_empty() && *queue != lot.name();
+            way.to = Some(Some(&message.queue).filter(is_another)?.clone());
         }
         Some(way)
     }
@@ -130,7 +131,7 @@ pub(crate) async fn select(
 
 pub(crate) fn without_a_queue(count: u64) -> Exit {
     Code::Usage.because(format!(
-        "no header says which queue {} died in. Name one with --to QUEUE, or leave those out with a \
+        "no header says which other queue {} died in. Name one with --to QUEUE, or leave those out with a \
          filter such as --died-in QUEUE. Nothing was sent",
         words::messages(count)
     ))

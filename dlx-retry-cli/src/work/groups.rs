@@ -17,7 +17,7 @@ const NAMES_SHOWN: usize = 3;
 const ERRORS_SHOWN: usize = 5;
 
 /// A short name for a group's text, the same in every run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GroupId(u32);
 
 impl GroupId {

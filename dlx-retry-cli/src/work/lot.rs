@@ -69,7 +69,12 @@ impl Lot {
             }
             Self::Foreign(_) => {
                 let is_ours = |name: &str| work_queues.iter().any(|work| is_beside(work, name));
-                let others = queues.iter().filter(|it| !is_ours(&it.name));
+                // The locks of `dlx` itself are exclusive.
+                let is_readable = |it: &&Queue| it.kind != "stream" && it.exclusive != Some(true);
+                let others = queues
+                    .iter()
+                    .filter(is_readable)
+                    .filter(|it| !is_ours(&it.name));
                 let all = others.map(|it| Self::Foreign(it.name.clone()));
                 ("queue", Vec::from_iter(all))
             }
@@ -119,11 +124,13 @@ impl Lots {
     }
 }
 
-/// The error for a lot that cannot be opened, with a word on patterns if it may have been one.
+/// The error for a lot that cannot be opened, with a word on what may have been meant.
 pub(crate) fn explain(lot: &Lot, error: dlx_retry::Error) -> Exit {
     let mut exit = Exit::from(error);
     if exit.code == Code::NotFound && lot.may_be_a_pattern() {
         exit.message += ". A pattern needs --management URL, since AMQP cannot list queues";
+    } else if exit.code == Code::NotFound && !lot.is_foreign() && !lot.name().ends_with(".parked") {
+        exit.message += ". For a dead-letter queue of your own, put --dlq before its name";
     }
     exit
 }

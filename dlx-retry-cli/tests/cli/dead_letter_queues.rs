@@ -3,11 +3,11 @@
 use dlx_retry::lapin::message::Delivery;
 use dlx_retry::lapin::options::*;
 use dlx_retry::lapin::types::AMQPValue;
-use dlx_retry::lapin::{BasicProperties, Connection, ExchangeKind};
+use dlx_retry::lapin::{BasicProperties, Connection, Consumer, ExchangeKind};
 use futures_util::StreamExt;
 use serde_json::{Value, json};
 
-use crate::site::{DEADLINE, Site, table, text, until};
+use crate::site::{DEADLINE, Ran, Site, table, text, until};
 
 /// Both `Q.billing` and `Q.audit` get `order.*` from the exchange `Q.shop`. They dead-letter, by the
 /// message's own key, to the queue `Q.dead`, which has these arguments.
@@ -59,6 +59,17 @@ async fn next(site: &Site, queue: &str) -> Delivery {
 fn header_names(delivery: &Delivery) -> Vec<&str> {
     let headers = delivery.properties.headers().iter().flatten();
     Vec::from_iter(headers.map(|(name, _)| name.as_str()))
+}
+
+async fn consume_one_at_a_time(site: &Site, queue: &str) -> (Connection, Consumer) {
+    let connection = Connection::connect(&site.url, Default::default())
+        .await
+        .unwrap();
+    let channel = connection.create_channel().await.unwrap();
+    channel.basic_qos(1, Default::default()).await.unwrap();
+    let (options, arguments) = Default::default();
+    let consumer = channel.basic_consume(site.name(queue).into(), "".into(), options, arguments);
+    (connection, consumer.await.unwrap())
 }
 
 async fn export(site: &Site) -> Vec<Value> {
@@ -188,8 +199,17 @@ async fn each_frameworks_message_goes_to_the_queue_that_it_names_or_else_to_the_
     assert_eq!(header_names(&replayed), ["dlx-retry-original-user-id"]);
     assert_eq!((site.depth("Q").await, site.depth("Q.dead").await), (0, 0));
 
-    let ours = site.dlx("list --dlq Q.parked").await;
-    ours.exits(2).says("name its work queue");
+    for queue in ["Q.parked", "Q.retry.1.50ms"] {
+        let ours = site.dlx(&format!("list --dlq {queue}")).await;
+        ours.exits(2).says("name its work queue");
+    }
+    site.add_queue("Q.log", json!({ "x-queue-type": "stream" }))
+        .await;
+    site.dlx("list --dlq Q.log")
+        .await
+        .exits(1)
+        .says("is a stream");
+    site.dlx("list Q.dead").await.exits(3).says("--dlq");
 }
 
 #[tokio::test]
@@ -198,14 +218,7 @@ async fn a_replay_into_a_short_queue_loses_neither_its_own_messages_nor_live_one
     billing_rejects(&site, 0..40).await;
     site.add_queue("Q.short", json!({ "x-max-length": 2 }))
         .await;
-    let connection = Connection::connect(&site.url, Default::default())
-        .await
-        .unwrap();
-    let channel = connection.create_channel().await.unwrap();
-    channel.basic_qos(1, Default::default()).await.unwrap();
-    let (queue, (options, arguments)) = (site.name("Q.short"), Default::default());
-    let consumer = channel.basic_consume(queue.into(), "".into(), options, arguments);
-    let mut consumer = consumer.await.unwrap();
+    let (_connection, mut consumer) = consume_one_at_a_time(&site, "Q.short").await;
 
     let replay = site.dlx("replay --dlq Q.dead --all --yes --to Q.short");
     let consume = async {
@@ -234,4 +247,29 @@ async fn a_replay_into_a_short_queue_loses_neither_its_own_messages_nor_live_one
     replayed.exits(0).says("only as fast as it is consumed");
     assert_eq!(seen.unwrap(), Vec::from_iter(0..45));
     assert_eq!(site.depth("Q.dead").await, 0);
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn live_messages_that_an_interrupted_replay_holds_go_to_the_queue_that_keeps_them() {
+    let (full, roomy) = (json!({ "x-max-length": 5 }), json!({}));
+    for (dead, target, in_target) in [(&full, &roomy, 20), (&roomy, &full, 0)] {
+        let site = a_teams_queues(dead.clone()).await;
+        billing_rejects(&site, 0..5).await;
+        site.add_queue("Q.busy", target.clone()).await;
+        let (_connection, mut consumer) = consume_one_at_a_time(&site, "Q.busy").await;
+        let replay = site.spawn("replay --dlq Q.dead --all --yes --to Q.busy");
+        let _never_acked = consumer.next().await;
+        // The first has left, and the replay holds the other four.
+        for number in 5..25 {
+            let body = number.to_string();
+            (site.publish("", "Q.busy", Default::default(), body.as_bytes())).await;
+        }
+        let mut kill = tokio::process::Command::new("sh");
+        kill.args(["-c", &format!("kill -INT {}", replay.id().unwrap())]);
+        assert!(kill.status().await.unwrap().success());
+        Ran::of(replay).await.exits(5);
+        assert_eq!(site.depth("Q.busy").await, in_target);
+        assert_eq!(site.depth("Q.dead").await, 24 - in_target);
+    }
 }

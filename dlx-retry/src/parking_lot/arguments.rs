@@ -50,6 +50,8 @@ impl Arguments {
                 return Ok(guess);
             };
             match refusal.refusal().and_then(|why| guess.corrected(why)) {
+                // A stream would refuse every guess, for the argument that keeps it from being made.
+                Some(better) if better.is_a("stream") => return Ok(better),
                 Some(better) if better != guess => guess = better,
                 _ => return Err(refusal),
             }
@@ -63,6 +65,21 @@ impl Arguments {
 
     pub(super) fn number(&self, name: &str) -> Option<i64> {
         as_integer(self.values.get(name)?)
+    }
+
+    pub(super) fn is_a(&self, kind: &str) -> bool {
+        self.text(QUEUE_TYPE) == Some(kind)
+    }
+
+    /// Whether it has a length limit, a TTL or an expiry, or is auto-delete.
+    pub(super) fn has_a_limit(&self) -> bool {
+        let limits = [
+            "x-max-length",
+            "x-max-length-bytes",
+            "x-message-ttl",
+            "x-expires",
+        ];
+        self.auto_delete || limits.iter().any(|name| self.number(name).is_some())
     }
 
     pub(super) fn is_set(&self, name: &str) -> bool {

@@ -103,17 +103,26 @@ pub(super) fn refuse_after_rescue(names: &Names, obstacle: &Error) -> Result<(),
     };
     let outcome = format!(
         "nothing was read, since an earlier look had to save messages to '{}'; move that file once \
-         the policy is gone",
+         the limit is gone",
         path.display()
     );
     Err(refusal(names, &outcome, obstacle))
 }
 
 fn refusal(names: &Names, outcome: &str, obstacle: &Error) -> Error {
+    let (limit, remedy) = match names.is_foreign() {
+        true => (
+            "its delivery limit, which from RabbitMQ 4 is 20 by default,",
+            "",
+        ),
+        false => (
+            "a `delivery-limit` policy",
+            " `dlx check` names the policy.",
+        ),
+    };
     let message = format!(
-        "a `delivery-limit` policy makes the broker drop messages of '{}' that are looked at, and \
-         {outcome}. `dlx check` names the policy. Looking is harmless where messages can be copied, \
-         which failed: {}",
+        "{limit} makes the broker drop messages of '{}' that are looked at, and {outcome}.{remedy} \
+         Looking is harmless where messages can be copied, which failed: {}",
         names.parked,
         obstacle.message()
     );

@@ -158,7 +158,7 @@ impl<'a> Handover<'a> {
     pub(super) async fn leave(&mut self) -> Result<(), Error> {
         match self.spillover.take() {
             Some(spillover) => {
-                let left = spillover.leave(self.safety.risk).await;
+                let left = spillover.leave(&self.safety).await;
                 left.map_err(|error| self.explain(error))
             }
             None => Ok(()),

@@ -399,7 +399,7 @@ impl ParkingLot {
             Err(_) if self.connection.is_open() => self.reading.clone(),
             Err(error) => return Err(error),
         };
-        Ok(Replayer::new(names, link, self.connection.clone()))
+        Ok(Replayer::new(names, link, self))
     }
 
     async fn find_way_to_work_queue(&self) -> Result<(), Error> {

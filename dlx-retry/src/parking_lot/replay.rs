@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::foreign::copies;
 use super::reader::Held;
-use super::{Parked, fields};
+use super::{Parked, ParkingLot, fields};
 use crate::format::headers;
 use crate::format::record::copy::{Purpose, Stamp, copy, frame_size};
 use crate::format::topology::Names;
@@ -29,6 +29,8 @@ pub(super) struct Replayer<'a> {
     pub(super) reading: Arc<Connection>,
     /// The room for a copy's properties, beside its mark.
     pub(super) frame_max: usize,
+    /// Whether someone else's dead-letter queue may drop what is put in it.
+    pub(super) lot_has_a_limit: bool,
     sender: Sender,
     /// The largest body that the broker has taken.
     largest: AtomicUsize,
@@ -59,9 +61,11 @@ pub(super) struct Offer {
 }
 
 impl<'a> Replayer<'a> {
-    pub(super) fn new(names: &'a Names, link: Link, reading: Arc<Connection>) -> Self {
+    pub(super) fn new(names: &'a Names, link: Link, lot: &ParkingLot) -> Self {
+        let reading = lot.connection.clone();
         Self {
             frame_max: reading.peer().frame_max.saturating_sub(MARK_SIZE),
+            lot_has_a_limit: lot.traits.may_have_a_limit,
             sender: Sender::new(link.clone()),
             largest: AtomicUsize::new(0),
             run: crate::support::random_id() as i32,

@@ -53,6 +53,9 @@ pub(super) struct Safety {
     /// Why the queue isn't safe, for an operator.
     pub(super) reason: String,
     pub(super) limits: Limits,
+    /// Whether its arguments show a limit, as opposed to there being a policy that we cannot see.
+    pub(super) has_a_limit: bool,
+    pub(super) dead_letters: bool,
     /// Whether only one consumer at a time is given messages, if that is known.
     pub(super) single_active_consumer: Option<bool>,
 }
@@ -87,6 +90,8 @@ impl Safety {
             risk,
             reason,
             limits: Limits { ttl, bytes },
+            has_a_limit: arguments.has_a_limit(),
+            dead_letters: arguments.text(DEAD_LETTER_EXCHANGE).is_some(),
             single_active_consumer: Some(arguments.is_set("x-single-active-consumer")),
         }
     }
@@ -96,6 +101,8 @@ impl Safety {
             risk: Risk::Loses,
             reason: format!("its arguments cannot be read ({cause})"),
             limits: Limits::default(),
+            has_a_limit: false,
+            dead_letters: false,
             single_active_consumer: None,
         }
     }

@@ -9,7 +9,7 @@ use lapin::types::{AMQPValue, FieldTable};
 
 use super::foreign::copies;
 use super::replay::{ReplayCopy, Replayer};
-use super::safety::Risk;
+use super::safety::{Risk, Safety};
 use crate::engine::Settlement;
 use crate::format::record::copy::{ParkedStamp, Purpose, Stamp, copy};
 use crate::format::record::{Delivery, History, original_properties};
@@ -97,14 +97,14 @@ impl<'a> Spillover<'a> {
 
     /// Stops consuming, and puts a copy of each kept message somewhere safe. A requeue could reach
     /// the queue's delivery limit, and so many at once could overrun its length limit.
-    pub(super) async fn leave(mut self, risk: Risk) -> Result<(), Error> {
+    pub(super) async fn leave(mut self, safety: &Safety) -> Result<(), Error> {
         // If the channel has closed, the broker has taken everything back.
         self.channel.request(Request::Cancel(TAG)).await?;
         while let Some(Ok(delivery)) = self.consumer.next().await {
             self.keep(delivery);
         }
         for kept in &self.kept {
-            if self.put_back(kept, risk).await {
+            if self.put_back(kept, safety).await {
                 self.ack(&kept.delivery).await?;
             }
         }
@@ -112,17 +112,30 @@ impl<'a> Spillover<'a> {
     }
 
     /// Says whether a copy is safe. If not, the broker requeues the message.
-    async fn put_back(&self, kept: &Kept, risk: Risk) -> bool {
+    async fn put_back(&self, kept: &Kept, safety: &Safety) -> bool {
         let (replayer, names) = (self.replayer, self.replayer.names);
-        // If there is no aside queue, the copy reaches none, and is parked.
-        let waits_in = match risk {
-            Risk::Loses => Some(&names.aside).filter(|_| !names.is_foreign()),
-            _ => Some(&names.work).filter(|_| !kept.replayed),
+        let (waits_in, may_be_parked) = match safety.risk {
+            // Someone else's dead-letter queue may drop messages too. So a message goes back to where
+            // it would have been without us, unless only that queue is known to drop it.
+            _ if names.is_foreign() => {
+                let drops = safety.has_a_limit && !safety.dead_letters;
+                let is_better_parked = drops && !replayer.lot_has_a_limit;
+                (
+                    Some(&names.work).filter(|_| !is_better_parked),
+                    is_better_parked,
+                )
+            }
+            // If there is no aside queue, the copy reaches none, and is parked.
+            Risk::Loses => (Some(&names.aside), true),
+            _ => (Some(&names.work).filter(|_| !kept.replayed), true),
         };
         if let Some(queue) = waits_in
             && replayer.send_to(queue, &kept.copy).await.is_ok()
         {
             return true;
+        }
+        if !may_be_parked {
+            return false;
         }
         let cause = Cause {
             reason: Reason::Unknown,

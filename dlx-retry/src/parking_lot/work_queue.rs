@@ -60,7 +60,12 @@ pub(super) async fn handover<'a>(
     {
         return Err(denied);
     }
-    Err(refusal.advise(&format!("or, {ASSUME_SAFE}")))
+    Err(
+        match safety.has_a_limit || safety.limits != Limits::default() {
+            true => refusal,
+            false => refusal.advise(&format!("or, {ASSUME_SAFE}")),
+        },
+    )
 }
 
 async fn safety(replayer: &Replayer<'_>) -> Safety {

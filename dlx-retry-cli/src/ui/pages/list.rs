@@ -9,11 +9,11 @@ use super::notices::alert;
 use super::{Page, chart, hidden_fields, text};
 use crate::exit::Exit;
 use crate::ui::app::App;
-use crate::ui::looks::{Listing, Look, PAGE_SIZE};
+use crate::ui::listing::{Listing, PAGE_SIZE};
 use crate::ui::place::Place;
 use crate::words;
 use crate::work::groups::Groups;
-use crate::work::reading::HIDDEN;
+use crate::work::reading::{Coverage, HIDDEN};
 use crate::work::summary::Summary;
 
 const GROUPS_SHOWN: usize = 50;
@@ -30,12 +30,14 @@ const FIELDS: [(&str, &str, &str); 8] = [
 ];
 const IN_SIGHT: usize = 3;
 
-pub(in crate::ui) fn list(app: &App, look: &Look, listing: &Listing, summary: &Summary) -> Page {
-    let (place, coverage, now) = (&look.place, listing.coverage, SystemTime::now());
-    let (matched, read_at) = (
-        listing.groups.total,
-        look.ended.get().map_or(now, |it| it.at),
-    );
+pub(in crate::ui) fn list(
+    app: &App,
+    place: &Place,
+    listing: &Listing,
+    (coverage, read_at): (Coverage, SystemTime),
+    summary: &Summary,
+) -> Page {
+    let (matched, now) = (listing.groups.total, SystemTime::now());
     let content = html! {
         header {
             div {

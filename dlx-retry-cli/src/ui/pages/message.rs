@@ -7,10 +7,11 @@ use super::notices::alert;
 use super::{Page, text};
 use crate::ui::app::App;
 use crate::ui::editing::json_fault;
-use crate::ui::looks::Shown;
+use crate::ui::looks::{Look, Shown};
 use crate::ui::place::Place;
 
-pub(in crate::ui) fn message(app: &App, place: &Place, shown: &Shown) -> Page {
+pub(in crate::ui) fn message(app: &App, look: &Look, shown: &Shown) -> Page {
+    let place = &look.place;
     let (title, (body_title, body)) = (format!("Message {}", shown.id), &shown.body);
     let content = html! {
         header {
@@ -35,7 +36,7 @@ pub(in crate::ui) fn message(app: &App, place: &Place, shown: &Shown) -> Page {
             _ if app.is_read_only => {}
             Ok(body) => details {
                 summary { "Edit the body" }
-                (editor(place, (&shown.queue, body), json_fault(body).is_none()))
+                (editor(place, look.number, (&shown.queue, body), json_fault(body).is_none()))
             }
             Err(why) => p.quiet {
                 "It cannot be edited here, because " (why) ". Export it with "
@@ -48,18 +49,19 @@ pub(in crate::ui) fn message(app: &App, place: &Place, shown: &Shown) -> Page {
 }
 
 /// Gives the operator's text back, to be mended.
-pub(in crate::ui) fn bad_edit(place: &Place, edit: (&str, &str), fault: &str) -> Page {
+pub(in crate::ui) fn bad_edit(place: &Place, look: u64, edit: (&str, &str), fault: &str) -> Page {
     let content = html! {
         h1 { "Edit the body" }
         (alert(&format!("The body was JSON, and this isn't: {fault}. Nothing was sent.")))
-        (editor(place, edit, true))
+        (editor(place, look, edit, true))
     };
     Page::new("Edit the body", Some(&place.lot), content).with_status(StatusCode::BAD_REQUEST)
 }
 
-fn editor(place: &Place, (to, body): (&str, &str), is_json: bool) -> Markup {
+fn editor(place: &Place, look: u64, (to, body): (&str, &str), is_json: bool) -> Markup {
     html! {
         form method="post" action=(place.url("edit")) {
+            input type="hidden" name="look" value=(look);
             @if is_json { input type="hidden" name="json"; }
             // A browser drops a line break that comes first, so this one keeps the body's own.
             label { "New body" textarea name="body" rows="12" spellcheck="false" { "\n" (body) } }

@@ -14,13 +14,13 @@ const LIVE_SECONDS: u8 = 5;
 /// It reloads itself only on request, since that takes the keyboard's focus away.
 pub(in crate::ui) fn overview(app: &App, is_live: bool) -> Page {
     let (depths, jobs) = (app.depths(), app.jobs.all());
-    let parked: u64 = depths.summaries.iter().filter_map(|it| it.parked).sum();
+    let parked: Option<u64> = depths.summaries.iter().map(|it| it.parked).sum();
     let content = html! {
         header {
             div {
                 h1 { "All queues" }
                 p.quiet {
-                    (words::messages(parked)) " parked at " (text(&app.broker_name))
+                    (parked.map_or("Not yet counted".into(), |it| words::messages(it) + " parked")) " at " (text(&app.broker_name))
                     @if app.is_read_only { " · read-only" }
                 }
             }

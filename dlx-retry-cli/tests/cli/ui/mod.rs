@@ -121,6 +121,23 @@ async fn only_the_operators_own_form_changes_anything_and_only_what_it_counted()
 }
 
 #[tokio::test]
+async fn an_edit_that_is_sent_twice_takes_one_of_two_identical_messages() {
+    let site = Site::new().await;
+    site.park(0..1).await;
+    site.park(0..1).await;
+    let served = Served::start(&site, "Q").await;
+    let place = format!("?queue={}&id={}", site.queue, id(0));
+    let form = count_in(&served.page(&format!("show{place}")).await) + "&body=7";
+    for _ in 0..2 {
+        let started = served.post(&format!("edit{place}"), &form).await;
+        assert_eq!(started.headers()["location"], "job?number=1");
+        served.page("job?number=1").await;
+    }
+    assert_eq!(site.take_numbers("Q").await, [7]);
+    assert_eq!(site.take_numbers("Q.parked").await, [0]);
+}
+
+#[tokio::test]
 async fn read_only_shows_messages_and_offers_and_takes_no_change() {
     let site = Site::new().await;
     site.park(0..3).await;

@@ -36,12 +36,16 @@ pub(in crate::parking_lot) fn read(names: &Names, delivery: Delivery) -> (Parked
         return (packed, route);
     }
     let deaths = Death::all(&properties);
-    let by_broker = fatal(&deaths).map(by_broker).unwrap_or_default();
     let said = (by_dlx_retry(&properties))
         .or_else(|| by_mass_transit(&properties, &names.parked))
         .or_else(|| by_n_service_bus(&properties))
-        .or_else(|| by_spring(&properties))
-        .unwrap_or_default();
+        .or_else(|| by_spring(&properties));
+    // If a framework sent it here, a wait on its way to the consumer says nothing of that.
+    let death = fatal(&deaths).filter(|death| said.is_none() || is_a_failure(death));
+    let (said, by_broker) = (
+        said.unwrap_or_default(),
+        death.map(by_broker).unwrap_or_default(),
+    );
     let flaw = headers::text(&delivery.properties, headers::UNREADABLE);
     let error = (flaw.map(String::from).or(said.error).or(by_broker.error))
         .unwrap_or_else(|| "no cause is recorded".into());
@@ -77,9 +81,12 @@ pub(in crate::parking_lot) fn read(names: &Names, delivery: Delivery) -> (Parked
 /// in that consumer's queue, though it may have expired in a delay queue since.
 fn fatal(deaths: &[Death]) -> Option<&Death> {
     let is_a_wait = |death: &&Death| death.reason == Reason::Expired;
-    let is_a_failure = |it: &&Death| matches!(it.reason, Reason::Rejected | Reason::DeliveryLimit);
     let failure = deaths.iter().find(|death| !is_a_wait(death));
-    failure.filter(is_a_failure).or(deaths.first())
+    failure.filter(|it| is_a_failure(it)).or(deaths.first())
+}
+
+fn is_a_failure(death: &Death) -> bool {
+    matches!(death.reason, Reason::Rejected | Reason::DeliveryLimit)
 }
 
 fn by_broker(death: &Death) -> Account {

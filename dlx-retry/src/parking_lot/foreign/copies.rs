@@ -113,13 +113,18 @@ pub(in crate::parking_lot) fn replayed(
     };
     let mut all = all_but(original, is_of_a_failure);
     // An `expiration` could have it dropped while it waits, after its original has gone.
+    let removed = (message.deaths.iter()).find_map(|it| it.original_expiration.as_deref());
+    let expiration = original.expiration().as_ref().map(ShortString::as_str);
     let unsafe_to_send = [
-        (USER_ID, original.user_id()),
-        (EXPIRATION, original.expiration()),
+        (
+            USER_ID,
+            original.user_id().as_ref().map(ShortString::as_str),
+        ),
+        (EXPIRATION, expiration.or(removed)),
     ];
     for (name, value) in unsafe_to_send {
         let name = ShortString::from(format!("{}{name}", headers::ORIGINAL));
-        all.extend(value.as_ref().map(|it| (name, from_text(it.as_str()))));
+        all.extend(value.map(|value| (name, from_text(value))));
     }
     let copy = with(bare_properties(original, &[USER_ID, EXPIRATION]), all);
     sendable(copy, &message.routing_key, frame_max)

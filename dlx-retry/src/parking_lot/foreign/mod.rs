@@ -19,7 +19,7 @@ pub(super) use self::cause::read;
 use super::ParkingLot;
 use super::arguments::Arguments;
 use crate::format::headers::{self, from_text};
-use crate::format::topology::{Binding, ExchangePart, Names};
+use crate::format::topology::{Binding, ExchangePart, Names, Role};
 use crate::model::{Error, ErrorKind};
 use crate::support::lock;
 use crate::transport::Request;
@@ -31,6 +31,7 @@ pub(super) struct Traits {
     pub(super) is_classic: bool,
     /// If so, it would go with its messages when our first consumer ends, so they are fetched singly.
     pub(super) may_be_auto_delete: bool,
+    pub(super) may_have_a_limit: bool,
     /// The exchanges that we have declared for it.
     exchanges: Mutex<BTreeSet<String>>,
 }
@@ -39,20 +40,27 @@ impl ParkingLot {
     /// Refuses a queue that cannot be read safely in this way.
     pub(super) async fn learn_traits(&self) -> Result<Traits, Error> {
         let queue = &self.names.parked;
-        if let Some(work) = queue.strip_suffix(".parked")
-            && let Ok(ours) = Names::new(work)
-            && self.connection.find_exchange(&ours.moves).await.is_ok()
-        {
-            let remedy = format!("is a parking lot of dlx-retry; name its work queue, '{work}'");
-            return Err(Error::invalid(format!("'{queue}' {remedy}")));
+        for work in queue.match_indices('.').map(|(end, _)| &queue[..end]) {
+            if Role::of(work, queue).is_some()
+                && let Ok(ours) = Names::new(work)
+                && self.connection.find_exchange(&ours.moves).await.is_ok()
+            {
+                let remedy = format!("is a queue of dlx-retry's; name its work queue, '{work}'");
+                return Err(Error::invalid(format!("'{queue}' {remedy}")));
+            }
         }
         let Ok(arguments) = Arguments::of_any_queue(&self.copying, queue).await else {
             return Ok(Traits {
                 may_be_auto_delete: true,
+                may_have_a_limit: true,
                 ..Traits::default()
             });
         };
-        let is_classic = arguments.text("x-queue-type") == Some("classic");
+        if arguments.is_a("stream") {
+            let cause = format!("'{queue}' is a stream, from which no message can be removed");
+            return Err(Error::new(ErrorKind::Refused, cause));
+        }
+        let is_classic = arguments.is_a("classic");
         if !is_classic && arguments.is_set("x-single-active-consumer") {
             let cause =
                 "is a quorum queue with a single active consumer, which cannot be read in pages";
@@ -61,6 +69,7 @@ impl ParkingLot {
         Ok(Traits {
             is_classic,
             may_be_auto_delete: arguments.auto_delete,
+            may_have_a_limit: arguments.has_a_limit(),
             ..Traits::default()
         })
     }
@@ -80,6 +89,11 @@ impl ParkingLot {
 
     /// For a replay. It leads to that one queue, whatever a message's key or `CC` header says.
     pub(super) async fn declare_way_out(&self, exchange: &str, queue: &str) -> Result<(), Error> {
+        match self.connection.find_queue(queue).await {
+            // Some versions want configure permission to look.
+            Err(error) if error.kind() != ErrorKind::Permission => return Err(error),
+            _ => {}
+        }
         (self.declare_way("fanout", Binding::new(exchange, queue, ""))).await
     }
 

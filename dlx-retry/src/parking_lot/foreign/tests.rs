@@ -91,6 +91,26 @@ fn a_wait_between_retries_is_not_where_it_died() {
 }
 
 #[test]
+fn a_frameworks_failure_is_not_put_down_to_an_earlier_wait() {
+    for (reason, queue) in [("expired", ""), ("rejected", "earlier")] {
+        let properties = with_deaths(&[("earlier", reason)]).properties;
+        let mut headers = properties.headers().clone().unwrap();
+        headers.insert("x-exception-message".into(), from_text("down"));
+        assert_eq!(read(&names(), delivery(headers)).0.queue, queue);
+    }
+}
+
+#[test]
+fn a_replay_keeps_the_expiration_that_dead_lettering_removed_in_a_header() {
+    let mut message = with_deaths(&[("orders", "rejected")]);
+    message.deaths[0].original_expiration = Some("500".into());
+    assert_eq!(
+        replayed_headers(&message),
+        ["dlx-retry-original-expiration"]
+    );
+}
+
+#[test]
 fn mass_transit_names_its_queue_by_an_address_or_by_the_error_queues_name() {
     let fault = [
         ("MT-Reason", "fault"),

@@ -108,7 +108,13 @@ impl RabbitChannel {
             Request::Bind(binding) => self.set_binding(binding, true).await?,
             Request::Unbind(binding) => self.set_binding(binding, false).await?,
             Request::UseConfirms => channel.confirm_select(Default::default()).await?,
-            Request::Cancel(tag) => channel.basic_cancel(short(tag), Default::default()).await?,
+            Request::Cancel(tag) => {
+                channel.basic_cancel(short(tag), Default::default()).await?;
+                // Each keeps a buffer for its largest burst, and a look has one for every page.
+                if let Some(consumers) = &mut *lock(&self.consumers) {
+                    consumers.retain(|consumer| consumer.tag().as_str() != tag);
+                }
+            }
             Request::Close => channel.close(200, short("done")).await?,
         }
         Ok(Counts::default())
