@@ -1,6 +1,7 @@
 //! Retries that fall due together, on someone else's queue that drops what it has no room for.
 
 use dlx_retry_tests::hosts::start_loop;
+use futures_util::StreamExt;
 use futures_util::future::join_all;
 use tower::{Layer, service_fn};
 
@@ -484,4 +485,33 @@ async fn an_account_that_declares_nothing_uses_the_aside_queue_if_it_was_importe
         scene.reach_depth(&scene.name(holding), 1).await;
         scene.finish(worker).await;
     }
+}
+
+/// The size that a copy may have is known only once the start has ended.
+#[tokio::test]
+async fn a_retry_that_is_due_during_a_slow_start_beside_another_consumer_comes_back_whole() {
+    let scene = Scene::new().await;
+    let queue = scene.adopted("classic", []).await;
+    let consumer = || Calls::default().failing(queue.clone(), policy("1h, 2h, 3h, 4h").jitter(0.5));
+    scene.start(consumer()).await.stop().await;
+    let (aside, properties) = (
+        scene.name("wait.aside"),
+        with_headers([("tenant", text("a"))]),
+    );
+    scene.publish_to("", &aside, b"good", properties).await;
+    // It is given every message, by its priority.
+    let (name, first) = (
+        scene.queue.as_str().into(),
+        table([("x-priority", 1.into())]),
+    );
+    let other = (scene.channel).basic_consume(name, "".into(), Default::default(), first);
+    let mut other = other.await.unwrap();
+
+    let proxy = Proxy::to(scene.broker.port()).await;
+    proxy.latency(ms(20));
+    let worker = Running::ready(Worker::new(proxy.url()).consume(consumer())).await;
+    scene.reach_depth(&aside, 0).await;
+    scene.finish(worker).await;
+    let returned = within("the retry", other.next()).await.unwrap().unwrap();
+    assert_eq!(raw_header(&returned, "tenant"), Some(&text("a")));
 }

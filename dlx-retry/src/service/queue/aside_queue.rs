@@ -29,9 +29,10 @@ impl ManagedQueue {
         self.aside.exists.initialized()
     }
 
-    /// Waits until there is one. Most work queues never get one.
+    /// Waits until there is one, and all that a move from it needs. Most work queues never get one.
     pub(crate) async fn aside_queue_found(&self) {
         self.aside.exists.wait().await;
+        self.declared().await;
     }
 
     /// Which holding queues our moves go to.
