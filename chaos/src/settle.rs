@@ -70,6 +70,10 @@ async fn silence(ledger: &SharedLedger) {
 pub(crate) async fn sweep(cluster: &Cluster, ledger: &SharedLedger) -> Result<()> {
     let client = Client::connect(cluster.ports()[0]).await?;
     for queue in cluster.queues().await?.into_keys() {
+        if queue.contains(".wait.spare-") {
+            // Nothing is ever sent to one, and one that a node's death has left behind cannot be read.
+            continue;
+        }
         if queue.ends_with(".wait.ordered") {
             // Nothing can be fetched from a queue with a single active consumer.
             let left = client.ready(&queue).await?;

@@ -1,4 +1,4 @@
-//! A queue that has only just been declared keeps its messages when the broker is killed.
+//! A holding queue that has only just been declared keeps its messages when the broker is killed.
 
 use std::time::Duration;
 
@@ -79,14 +79,4 @@ async fn a_message_that_has_just_begun_its_second_wait_outlives_a_kill() -> Resu
     let mut scene = Scene::start().await?;
     (scene.publisher.send_after(TWO_WAITS, "q", "", "order 7")).await?;
     (scene.survives_a_kill_after("order 7", Outcome::Requeued)).await
-}
-
-/// The work queue is the last that a first start makes.
-#[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs RabbitMQ outside Docker: rabbitmq-server or micromamba on PATH"]
-async fn a_workers_own_queue_outlives_a_kill_as_soon_as_it_is_ready() -> Result<()> {
-    let mut scene = Scene::start().await?;
-    scene.node.boot().await?;
-    scene.publisher.send("", "q", "order 7").await?;
-    scene.reach("order 7", Outcome::Handled).await
 }

@@ -1,9 +1,12 @@
-//! Has the broker write the quorum queues that we have just declared to disk.
+//! Has the broker write a chosen delay's holding queue, which we have just declared, to disk.
 //!
 //! RabbitMQ confirms a new queue's messages at once, but keeps the queue's name in a buffer for a
 //! second. If every node is killed in between, the queue loses its messages, and takes no more
 //! until it is deleted. Making or deleting any other quorum queue empties that buffer, so we do both
 //! with a spare one. A declaration doesn't say whether it made its queue, so this follows each one.
+//!
+//! A worker's start does without. Most starts make no queue, many come while a node is down, and the
+//! broker can then fail to remove the spare one.
 
 use std::time::Duration;
 

@@ -67,7 +67,8 @@ impl ManagedQueue {
         self.declare_chosen(&mut setup, &queue).await?;
         let name = self.topology.names.holding(holding, to);
         if setup.declarer.find_queue(&name).await?.ready == 0 {
-            self.save_new_queues(&setup.declarer).await;
+            let spare = self.topology.names.spare_queue(fastrand::u8(..));
+            (self.group.saver.save(setup.declarer.make_and_delete(spare))).await;
         }
         self.declare_chosen(&mut setup, &binding).await?;
         // Only `dlx status` needs it.

@@ -186,21 +186,12 @@ impl ManagedQueue {
     async fn declare_all(&self, periodic: bool) -> Result<Arc<Connection>, Error> {
         let connection = self.control.connection().await?;
         let declared = self.declare_on(&connection, periodic);
-        let may_have_made_queues = self.group.in_declaring_turn(declared).await?;
-        if may_have_made_queues {
-            self.save_new_queues(&self.declarer().await?).await;
-        }
+        self.group.in_declaring_turn(declared).await?;
         let _ = self.declared.set(());
         Ok(connection)
     }
 
-    async fn save_new_queues(&self, declarer: &Declarer<'_>) {
-        let spare = self.topology.names.spare_queue(fastrand::u8(..));
-        Box::pin(self.group.saver.save(declarer.make_and_delete(spare))).await;
-    }
-
-    /// Gives whether it may have made a queue.
-    async fn declare_on(&self, connection: &Connection, periodic: bool) -> Result<bool, Error> {
+    async fn declare_on(&self, connection: &Connection, periodic: bool) -> Result<(), Error> {
         let _one_at_a_time = self.declaring.lock().await;
         let server = &connection.peer().server;
         let topology = self.topology_on(connection);
@@ -252,7 +243,7 @@ impl ManagedQueue {
             self.announce(&findings, server);
             state.findings = Some(findings);
         }
-        Ok(self.group.options.declares && (starting || !setup.repaired.is_empty()))
+        Ok(())
     }
 
     /// The topology for this broker, without the queues that are someone else's.
