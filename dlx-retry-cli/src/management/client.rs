@@ -18,6 +18,9 @@ use crate::broker::Broker;
 use crate::exit::{Code, Exit, Outcome};
 
 const DEADLINE: Duration = Duration::from_secs(30);
+/// RabbitMQ 3.10 has been seen to answer a list of queues with a 500 just after it started.
+const MOST_TRIES: u32 = 8;
+const PAUSE: Duration = Duration::from_millis(250);
 
 pub(super) struct Client {
     agent: Agent,
@@ -72,12 +75,20 @@ impl Client {
             let root = &self.root;
             Code::Failed.because(format!("cannot list {objects} at {root}: {cause}"))
         };
-        let response = self
-            .agent
-            .get(format!("{}/api/{objects}{rest}", self.root))
-            .header("authorization", &self.authorization)
-            .call()
-            .map_err(|error| failed(&error))?;
+        let mut tries = 1;
+        let response = loop {
+            let response = self
+                .agent
+                .get(format!("{}/api/{objects}{rest}", self.root))
+                .header("authorization", &self.authorization)
+                .call()
+                .map_err(|error| failed(&error))?;
+            if response.status() != 500 || tries == MOST_TRIES {
+                break response;
+            }
+            tries += 1;
+            std::thread::sleep(PAUSE);
+        };
         match response.status().as_u16() {
             200 => {
                 let body = std::io::BufReader::new(response.into_body().into_reader());

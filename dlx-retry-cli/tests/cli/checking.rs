@@ -146,3 +146,27 @@ async fn check_and_fix_with(config: &str) {
         until(&format!("`{line}` sees every queue"), succeeds).await;
     }
 }
+
+#[tokio::test]
+async fn a_passing_fault_of_the_management_api_is_asked_about_again_and_a_lasting_one_is_named() {
+    use axum::http::StatusCode;
+    for (faults, code, words) in [(2, 0, "No queue"), (usize::MAX, 1, "500")] {
+        let asked = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
+        let answer = move || {
+            std::future::ready(
+                match asked.fetch_add(1, std::sync::atomic::Ordering::SeqCst) {
+                    earlier if earlier < faults => (StatusCode::INTERNAL_SERVER_ERROR, ""),
+                    _ => (StatusCode::OK, "[]"),
+                },
+            )
+        };
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let api = axum::Router::new().fallback(answer);
+        tokio::spawn(axum::serve(listener, api).into_future());
+        let mut status = crate::site::dlx();
+        let status = status.args(["status", "--management", &url]).spawn();
+        let ran = crate::site::Ran::of(status.unwrap()).await;
+        ran.exits(code).says(words);
+    }
+}
